@@ -1,0 +1,6 @@
+"""A database service for auto-tuned TVM schedules.
+
+The public Python interface is `tophub_server.client` and `tophub_server.integrations`.
+"""
+
+__version__ = "0.1.0"

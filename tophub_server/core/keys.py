@@ -1,0 +1,114 @@
+"""Keys: a template name and its positional arguments, exactly as TVM compares them."""
+
+import ast
+import json
+import math
+import warnings
+from hashlib import blake2b
+from typing import Any
+
+from tophub_server.core.errors import BadInput, TooLarge
+
+Key = tuple[Any, ...]
+"""`(template, *arguments)`, made of numbers, strings, `None` and tuples."""
+
+MAX_DEPTH = 32
+MAX_WORKLOAD_CHARS = 65_536
+
+
+def freeze(value: Any, depth: int = 0) -> Any:
+    """Turn decoded JSON into a hashable key value."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        if depth >= MAX_DEPTH:
+            raise BadInput(f"lists are nested more than {MAX_DEPTH} deep")
+        return tuple([item if type(item) is int else freeze(item, depth + 1) for item in value])
+    if kind is str:
+        return value if value.isascii() and "\0" not in value else checked_text(value)
+    if value is None or kind is int or kind is bool:
+        return value
+    if kind is float:
+        if not math.isfinite(value):
+            raise BadInput(f"{value} is not a finite number")
+        return value
+    raise BadInput(f"a {kind.__name__} cannot be part of a key; use lists, numbers and strings")
+
+
+def checked_text(text: str) -> str:
+    """Refuse the strings that JSON can spell but UTF-8 or a database cannot hold."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadInput("text holds a lone surrogate, which is not valid Unicode") from None
+    if "\0" in text:
+        raise BadInput("text holds a NUL character")
+    return text
+
+
+def parse_workload(workload: Any) -> Key:
+    """Read a JSON list, that list as JSON text, or the tuple as TVM prints it."""
+    if isinstance(workload, str):
+        workload = _parse_text(workload.strip())
+    if not isinstance(workload, list | tuple) or not workload or not isinstance(workload[0], str):
+        raise BadInput(
+            "a workload is a list that starts with a template name, such as "
+            '["dense_nopack.x86", ["TENSOR", [1, 512], "float32"], …]'
+        )
+    key: Key = freeze(workload)
+    return key
+
+
+def _parse_text(text: str) -> Any:
+    if len(text) > MAX_WORKLOAD_CHARS:
+        raise TooLarge(f"the workload is longer than {MAX_WORKLOAD_CHARS:,} characters")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text, mode="eval")
+        return _literal(tree.body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else str(error) or "nested too deep"
+        raise BadInput(f"the workload is neither JSON nor a Python tuple: {cause}") from None
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return [_literal(item) for item in items]
+        case ast.Constant(value=value):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return -number
+        case ast.Name(id=name):
+            # A bare name, such as `any_dim`, is a symbolic dimension.
+            return {"null": None, "true": True, "false": False}.get(name, name)
+    raise ValueError(f"column {node.col_offset + 1} holds an expression, not a value")
+
+
+def plain(value: Any) -> Any:
+    """One spelling for values that Python holds equal: `False` and `0.0` become `0`."""
+    kind = type(value)
+    if kind is tuple:
+        return tuple([item if type(item) is int else plain(item) for item in value])
+    if kind is bool or (kind is float and value.is_integer()):
+        return int(value)
+    return value
+
+
+def fingerprint(*values: Any) -> int:
+    """A signed 64-bit hash of key values: the same in every process, and for equal values."""
+    digest = blake2b(ascii(plain(values)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+def is_tensor(value: Any) -> bool:
+    return (
+        type(value) is tuple
+        and len(value) == 3
+        and value[0] == "TENSOR"
+        and type(value[1]) is tuple
+        and type(value[2]) is str
+    )

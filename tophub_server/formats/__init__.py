@@ -1,0 +1,1 @@
+"""One module a log format: bytes to records and back."""

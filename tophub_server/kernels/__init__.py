@@ -1,0 +1,1 @@
+"""Each template's schedule for a given config, on today's TVM."""

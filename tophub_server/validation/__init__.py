@@ -1,0 +1,1 @@
+"""Runs records in child processes and compares them with NumPy references."""
