@@ -1,0 +1,1 @@
+"""One engine a back end. They are imported in validation children alone."""
