@@ -1,0 +1,142 @@
+"""Seeded inputs in which an error cannot hide, and the comparison of a result with its reference.
+
+No input is zero or near it, and signs are random. So sums stay small, and rounding with them,
+while a tap that is dropped, doubled or misplaced moves a sum by at least `SMALLEST_PRODUCT`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tophub_server.core.operators import Convolution, Tensor
+from tophub_server.validation.references import Array, is_integer
+
+SMALLEST_PRODUCT = 0.25
+
+_EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_HALF_WIDTH = ("float16", "bfloat16")
+
+# Summed one by one, n products of our inputs gather a rounding error whose standard deviation is
+# about 0.09 × n × epsilon. This allows for its long tail over millions of outputs.
+_MARGIN = 4.0
+
+# Up to this length, float16 holds every partial sum of our 16-bit inputs exactly.
+_EXACT_FLOAT16_TERMS = 16_384
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    ok: bool
+    max_error: float
+    """The largest absolute difference among finite values, so that JSON can always hold it."""
+    tolerance: float
+    """The largest absolute difference allowed; zero for integers."""
+    reason: str
+    """A clause for a verdict, whichever way it went."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {"max_error": self.max_error, "tolerance": self.tolerance}
+
+
+def seeded_inputs(tensors: Sequence[Tensor], seed: int, out_dtype: str = "") -> list[Array]:
+    """One array for each tensor.
+
+    Floats lie in ±[0.5, 1]. If any type has 16 bits they are ±0.5 or ±1, whose sums are exact
+    in any order; rounding would otherwise be larger than a whole tap. Integers are nonzero and
+    fill 8 bits, so that a 32-bit sum of their products does not overflow.
+    """
+    rng = np.random.default_rng(seed)
+    coarse = any(dtype in _HALF_WIDTH for dtype in (out_dtype, *(t.dtype for t in tensors)))
+    return [_draw(rng, tensor, coarse) for tensor in tensors]
+
+
+def convolution_inputs(conv: Convolution, seed: int) -> tuple[Array, Array]:
+    """Data and kernel, in the shapes that the key gives them."""
+    data, kernel = seeded_inputs([conv.data, conv.kernel], seed, conv.out_dtype)
+    return data, kernel
+
+
+def poisoned(shape: Sequence[int], dtype: str) -> Array:
+    """An output buffer in which a cell that is never written shows."""
+    fill = np.iinfo(dtype).max - 2 if is_integer(dtype) else math.nan
+    return np.full(shape, fill, dtype)
+
+
+def compare_products(actual: Array, expected: Array, terms: int, slack: float = 1.0) -> Comparison:
+    """Judge sums of `terms` products of `seeded_inputs`: a convolution or a matrix product.
+
+    `slack` widens the tolerance for an algorithm that rounds more, such as Winograd's.
+    """
+    tolerance = _MARGIN * _epsilon(actual) * terms
+    if actual.dtype.name == "float16" and terms <= _EXACT_FLOAT16_TERMS and slack == 1:
+        tolerance = min(tolerance, SMALLEST_PRODUCT / 2)
+    return _judge(actual, expected, tolerance * slack)
+
+
+def compare_convolution(
+    conv: Convolution, actual: Array, expected: Array, slack: float = 1.0
+) -> Comparison:
+    """`compare_products`, with the length of this convolution's sums. Any layout will do."""
+    # Each output channel has an equal share of the kernel.
+    channels = expected.size // (math.prod(conv.output_size) * conv.data.shape[0])
+    if expected.ndim == conv.rank + 4:
+        channels //= expected.shape[-2]  # VTA's layout has a second batch axis.
+    terms = max(1, math.prod(conv.kernel.shape) // max(1, channels))
+    return compare_products(actual, expected, terms, slack)
+
+
+def compare(actual: Array, expected: Array, terms: int = 1, slack: float = 1.0) -> Comparison:
+    """Judge the output of any program whose longest sum has `terms` terms.
+
+    Nothing is known of its intermediate values, so the tolerance follows the expected ones.
+    """
+    sizes = np.abs(expected[np.isfinite(expected)].astype("float64"))
+    largest, typical = (sizes.max(), math.sqrt(np.mean(sizes**2))) if sizes.size else (0.0, 0.0)
+    scale = float(largest) + math.sqrt(terms) * typical
+    return _judge(actual, expected, _MARGIN * _epsilon(actual) * scale * slack)
+
+
+def _draw(rng: np.random.Generator, tensor: Tensor, coarse: bool) -> Array:
+    shape, dtype = tensor.shape, tensor.dtype
+    if dtype == "bool":
+        return rng.integers(0, 2, shape).astype(dtype)
+    if dtype.startswith("uint"):
+        return rng.integers(1, 256, shape, "uint8").astype(dtype)
+    if is_integer(dtype):
+        values = rng.integers(-128, 127, shape, "int8")
+        return np.asarray(values + (values >= 0), dtype)
+    if coarse:
+        return np.asarray(rng.choice(np.array([-1, -0.5, 0.5, 1], "float32"), shape), dtype)
+    centred = rng.random(shape, "float32") - np.float32(0.5)
+    return np.asarray(centred + np.copysign(np.float32(0.5), centred), dtype)
+
+
+def _epsilon(array: Array) -> float:
+    return _EPSILON.get(array.dtype.name, 0.0)
+
+
+def _judge(actual: Array, expected: Array, tolerance: float) -> Comparison:
+    if actual.shape != expected.shape:
+        reason = f"the output has the shape {actual.shape}, not {expected.shape}"
+        return Comparison(False, 0.0, tolerance, reason)
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.asarray(np.abs(actual.astype("float64") - expected.astype("float64")))
+    # NaN fails both tests. Equality admits an expected infinity, and is exact for int64.
+    right = actual == expected
+    if tolerance:
+        right |= errors <= tolerance
+    finite = np.isfinite(errors)
+    max_error = float(errors.max(initial=0.0, where=finite))
+    if right.all():
+        how = f"within {tolerance:.2g} (largest error {max_error:.2g})" if tolerance else "exactly"
+        return Comparison(True, max_error, tolerance, f"the output equals the reference {how}")
+    first = tuple(int(index) for index in np.unravel_index(np.argmin(right), actual.shape))
+    reason = (
+        f"{np.count_nonzero(~right):,} of {actual.size:,} outputs differ from the reference; "
+        f"the first, at {list(first)}, is {float(actual[first]):.7g}, "
+        f"not {float(expected[first]):.7g}"
+    )
+    return Comparison(False, max_error, tolerance, reason)
