@@ -76,6 +76,8 @@ class Record:
     """The workload that TVM up to 0.6 matches on; set for format 0.1 lines alone."""
     described_key: Key | None = None
     """For a workload known by a hash, the convolution that its writer recognised in it."""
+    kwargs: bytes = field(default=b"{}", compare=False, repr=False)
+    """The task's keyword arguments as JSON. TVM writes them and never matches on them."""
     line: int = field(default=0, compare=False)
     text: bytes = field(default=b"", compare=False, repr=False)
     """The line that this record was read from and is stored as; empty for a derived record."""

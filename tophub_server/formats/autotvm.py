@@ -1,0 +1,159 @@
+"""AutoTVM log format 0.2: one JSON object a line."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tophub_server.core.errors import BadInput, TooLarge
+from tophub_server.core.keys import MAX_WORKLOAD_CHARS, Key, checked_text, freeze
+from tophub_server.core.records import Config, Knob, Record, mean_cost
+from tophub_server.core.targets import parse_target
+from tophub_server.formats.json_lines import load
+
+# A bound keeps the mean of any number of costs finite.
+_Cost = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+_Scalar = int | float | str | bool | None
+_KnobKind = Literal["sp", "re", "an", "ot"]
+
+
+class _Config(msgspec.Struct, gc=False):
+    entity: list[tuple[str, _KnobKind, tuple[_Scalar, ...] | _Scalar]]
+    index: int | None = 0
+    code_hash: str | None = None
+
+
+class _Line(msgspec.Struct, gc=False):
+    input: msgspec.Raw
+    config: _Config
+    result: tuple[tuple[_Cost, ...], int, int | float, int | float]
+    tvm_version: str | None = None
+
+
+class _NestedConfig(_Config):
+    entity: list[tuple[str, _KnobKind, Any]]
+
+
+class _NestedLine(_Line):
+    """The rare line with a knob whose value is a list of lists."""
+
+    config: _NestedConfig
+
+
+_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_nested_line = msgspec.json.Decoder(_NestedLine).decode
+_decode_input = msgspec.json.Decoder(tuple[str, str, list[Any], msgspec.Raw]).decode
+_REFUSALS = (msgspec.MsgspecError, UnicodeError, RecursionError)
+_knob: Callable[[Any], Knob] = Knob._make
+
+
+def decode(text: bytes, line: int) -> Record:
+    """Read one format 0.2 line. Raises `BadInput` with the cause."""
+    record = decode_usual(text, line)
+    if record is not None:
+        return record
+    document = load(text)
+    try:
+        parsed = _decode_nested_line(text)
+    except _REFUSALS as error:
+        raise BadInput(_cause(document, error)) from None
+    parsed.config.entity = [(name, kind, freeze(v)) for name, kind, v in parsed.config.entity]
+    return _record(parsed, text, line)
+
+
+def decode_usual(text: bytes, line: int) -> Record | None:
+    """The fast way to read a line. `None` leaves it to `decode`, or to another format."""
+    try:
+        parsed = _decode_line(text)
+    except _REFUSALS:
+        return None
+    return _record(parsed, text, line)
+
+
+def skim(text: bytes) -> tuple[bytes, float] | None:
+    """A usual line's unparsed task and its cost, with all else checked and nothing built."""
+    try:
+        parsed = _decode_line(text)
+    except _REFUSALS:
+        return None
+    costs, error_no, _, _ = parsed.result
+    return bytes(parsed.input), math.inf if error_no or not costs else mean_cost(costs)
+
+
+def to_json(record: Record) -> dict[str, Any]:
+    config = record.config
+    document = {
+        "input": [record.target, record.key[0], record.key[1:], json.loads(record.kwargs)],
+        "config": {"index": config.index, "code_hash": config.code_hash, "entity": config.knobs},
+        "result": [record.costs, record.error_no, record.all_cost, record.timestamp],
+        "version": 0.2,
+    }
+    if record.tvm_version is not None:
+        document["tvm_version"] = record.tvm_version
+    return document
+
+
+def encode(record: Record) -> bytes:
+    """The line as TVM writes it, without its ending."""
+    return json.dumps(to_json(record)).encode()
+
+
+def _record(parsed: _Line, text: bytes, line: int) -> Record:
+    task = bytes(parsed.input)
+    if len(task) > MAX_WORKLOAD_CHARS:
+        raise TooLarge(f"the task is longer than {MAX_WORKLOAD_CHARS:,} bytes")
+    target, key, kwargs = _task(task)
+    config = parsed.config
+    costs, error_no, all_cost, timestamp = parsed.result
+    return Record(
+        target,
+        key,
+        Config(tuple(map(_knob, config.entity)), config.index or 0, config.code_hash),
+        costs,
+        error_no,
+        all_cost,
+        timestamp,
+        parsed.tvm_version and checked_text(parsed.tvm_version),
+        kwargs=kwargs,
+        line=line,
+        text=text,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _task(task: bytes) -> tuple[str, Key, bytes]:
+    """Cached, since a tuning log repeats each task for all its trials."""
+    try:
+        target, name, arguments, raw_kwargs = _decode_input(task)
+        kwargs = bytes(raw_kwargs)
+        if kwargs != b"{}":
+            _check_nesting(msgspec.json.decode(kwargs, type=dict[str, Any]))
+    except RecursionError:
+        raise BadInput("the task's arguments are nested too deep") from None
+    except _REFUSALS as error:
+        raise BadInput(
+            f'"input" must be [target, template, arguments, keyword arguments]: {error}'
+        ) from None
+    parse_target(target)
+    return target, freeze([name, *arguments]), kwargs
+
+
+def _check_nesting(value: Any, depth: int = 0) -> None:
+    if depth > 32:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_nesting(item, depth + 1)
+
+
+def _cause(document: Any, error: Exception) -> str:
+    match document:
+        case {"result": [[*costs], *_]}:
+            for cost in costs:
+                if isinstance(cost, int | float) and not 0 <= cost <= 1e30:
+                    shown = "NaN" if cost != cost else cost
+                    return f"a cost is {shown}; costs are seconds, finite and not negative"
+    return f"not an AutoTVM record: {error}"
