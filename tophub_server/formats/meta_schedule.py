@@ -1,0 +1,331 @@
+"""MetaSchedule's JSON database, as one stream: the workload file's lines, then the record file's.
+
+A workload line is `[hash, module]`, where the module is base64 of an 8-byte length and TVM's JSON.
+Our integration appends a third element, the key of the convolution in the module; TVM rejects it,
+so `split` takes it out. A record line is `[workload index, [trace, costs, target, arguments]]`.
+A workload line that follows a record starts another database, so streams can be concatenated.
+
+A module is a program. Nothing here reads more of it than its length and the TVM that wrote it.
+"""
+
+import base64
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tophub_server.core.errors import BadInput, TooLarge
+from tophub_server.core.hashed import FUNCTION, INSTRUCTIONS, META_SCHEDULE
+from tophub_server.core.keys import Key, checked_text, freeze, parse_workload
+from tophub_server.core.records import Config, Knob, Record, line_digest
+from tophub_server.formats.json_lines import load
+from tophub_server.formats.text import encoding_of, file_chunks, unpacked
+
+WORKLOAD_FILE = "database_workload.json"
+RECORD_FILE = "database_tuning_record.json"
+MAX_WORKLOAD_BYTES = 16 << 20
+FAILED_COST = 1e10
+UNKNOWN_TARGET = '{"kind":"unknown"}'
+
+_WORKLOAD_START = re.compile(rb'\s*\[\s*"')
+_RECORD_START = re.compile(rb"\s*\[\s*(-?\d{1,18})")
+_TVM_VERSION = re.compile(rb'"tvm_version":\s*"([\w.+-]{1,64})"')
+
+_Instruction = tuple[str, list[Any], list[Any], list[Any]]
+_Trace = tuple[list[_Instruction], list[tuple[int, Any]]]
+_Trial = tuple[_Trace, list[float | None] | None, dict[str, Any] | str | None, list[Any] | None]
+_T = TypeVar("_T")
+
+
+class _Workload(msgspec.Struct, frozen=True):
+    module: str
+    """The digest of the workload line, in hexadecimal."""
+    hash: str
+    tvm_version: str | None
+    described: Key | None
+
+
+class _Stored(msgspec.Struct):
+    """A record's `text`, which needs no other line to be read."""
+
+    workload: _Workload
+    trial: msgspec.Raw
+
+
+class Reader:
+    """Reads a stream line by line. A bad line raises `BadInput`, and reading can go on."""
+
+    def __init__(self) -> None:
+        self.modules: dict[bytes, bytes] = {}
+        """Each workload line as TVM reads it, by its digest."""
+        self.line = 0
+        """Where the line fed last stands in its own file."""
+        self._workloads: list[_Workload | None] = []
+        self._in_records = False
+        self._workload_lines = 0
+        self._last_line = 0
+
+    def feed(self, text: bytes, line: int) -> Record | None:
+        """The record on this line of the stream, or None for a workload."""
+        if _WORKLOAD_START.match(text):
+            self._feed_workload(text, line)
+            return None
+        if self._in_records or _RECORD_START.match(text):
+            return self._feed_record(text, line)
+        # Records point to workloads by position, so a broken one keeps its place.
+        self._workloads.append(None)
+        self.line = line
+        load(text)
+        raise BadInput("neither a MetaSchedule workload nor a tuning record")
+
+    def _feed_workload(self, text: bytes, line: int) -> None:
+        if self._in_records:
+            self._workloads, self._in_records = [], False
+        self._workload_lines += line - self._last_line
+        self._last_line, self.line = line, self._workload_lines
+        self._workloads.append(None)
+        try:
+            workload, module = _read_workload(text)
+        except BadInput as error:
+            raise type(error)(f"in {WORKLOAD_FILE}: {error}") from None
+        self._workloads[-1] = workload
+        self.modules[bytes.fromhex(workload.module)] = module
+
+    def _feed_record(self, text: bytes, line: int) -> Record:
+        self._in_records = True
+        self._last_line, self.line = line, line - self._workload_lines
+        index, trial = _parse(text, tuple[int, msgspec.Raw], "tuning record")
+        if not self._workloads:
+            raise BadInput(f"a tuning record needs the lines of {WORKLOAD_FILE} before it")
+        if not 0 <= index < len(self._workloads):
+            raise BadInput(
+                f"the record points to workload {index}, "
+                f"but {WORKLOAD_FILE} ends at workload {len(self._workloads) - 1}"
+            )
+        workload = self._workloads[index]
+        if workload is None:
+            raise BadInput(f"the record points to workload {index}, which cannot be read")
+        return decode(msgspec.json.encode(_Stored(workload, trial)), self.line)
+
+
+def is_database_line(text: bytes) -> bool:
+    return bool(_WORKLOAD_START.match(text) or _RECORD_START.match(text))
+
+
+def decode(text: bytes, line: int = 0) -> Record:
+    """Read a record's `text` back."""
+    stored = _stored(text)
+    trace, run_secs, target, arguments = _parse(stored.trial, _Trial, "tuning record")
+    costs = tuple(FAILED_COST if cost is None else cost for cost in run_secs or ())
+    if any(cost < 0 for cost in costs):
+        raise BadInput("a cost is negative")
+    return Record(
+        target=_target_text(target),
+        key=(META_SCHEDULE, stored.workload.hash),
+        config=_config(trace),
+        costs=costs,
+        error_no=0 if any(cost < FAILED_COST for cost in costs) else 1,
+        tvm_version=stored.workload.tvm_version,
+        format="meta_schedule",
+        described_key=freeze(stored.workload.described) or _function_key(arguments),
+        line=line,
+        text=text,
+    )
+
+
+def module_digest(record: Record) -> bytes:
+    return bytes.fromhex(_stored(record.text).workload.module)
+
+
+def to_json(record: Record) -> dict[str, Any]:
+    """`tuning_record` is what `TuningRecord.from_json` takes."""
+    stored = _stored(record.text)
+    return {
+        "hash": stored.workload.hash,
+        "tvm_version": stored.workload.tvm_version,
+        "described": record.described_key,
+        "tuning_record": msgspec.json.decode(stored.trial),
+    }
+
+
+def workload_line(structural_hash: str, module: str, described: Key | None = None) -> bytes:
+    parts = (structural_hash, module, described) if described else (structural_hash, module)
+    return msgspec.json.encode(parts)
+
+
+def record_line(index: int, trial: Any) -> bytes:
+    return msgspec.json.encode((index, trial))
+
+
+def join(records: Iterable[Record], modules: Mapping[bytes, bytes]) -> Iterator[bytes]:
+    """The lines of a stream that holds these records, in order, without line ends."""
+    stored = [_stored(record.text) for record in records]
+    indices: dict[str, int] = {}
+    described = {s.workload.module: s.workload.described for s in stored if s.workload.described}
+    for workload in (entry.workload for entry in stored):
+        if workload.module in indices:
+            continue
+        indices[workload.module] = len(indices)
+        module = modules[bytes.fromhex(workload.module)]
+        if workload.module in described:
+            structural_hash, encoded = msgspec.json.decode(module)
+            module = workload_line(structural_hash, encoded, described[workload.module])
+        yield module
+    for entry in stored:
+        yield record_line(indices[entry.workload.module], entry.trial)
+
+
+def split(stream: bytes) -> tuple[bytes, bytes]:
+    """The workload file and the record file, as TVM reads them."""
+    workloads: list[bytes] = []
+    records: list[bytes] = []
+    first_index, in_records = 0, False
+    for text in stream.splitlines(keepends=True):
+        if _WORKLOAD_START.match(text):
+            if in_records:
+                first_index, in_records = sum(1 for line in workloads if line.strip()), False
+            workloads.append(_without_description(text))
+        elif start := _RECORD_START.match(text):
+            in_records = True
+            if first_index:
+                text = b"[%d%s" % (first_index + int(start[1]), text[start.end() :])
+            records.append(text)
+        else:
+            (records if in_records else workloads).append(text)
+    return b"".join(workloads), b"".join(records)
+
+
+def database_files(path: Path) -> tuple[Path, Path] | None:
+    """Both files of the database that `path` is the folder or a file of; None if it is neither."""
+    if path.is_dir():
+        found = [
+            path / (name + end) for name in (WORKLOAD_FILE, RECORD_FILE) for end in ("", ".gz")
+        ]
+        return next((database_files(file) for file in found if file.is_file()), None)
+    name = path.name.removesuffix(".gz")
+    for part in ("workload", "tuning_record"):
+        before, found_part, after = name.rpartition(part)
+        if found_part and after == ".json":
+            return (
+                _plain_or_zipped(path.with_name(f"{before}workload.json")),
+                _plain_or_zipped(path.with_name(f"{before}tuning_record.json")),
+            )
+    return None
+
+
+def read_database(path: Path) -> bytes:
+    """The stream of the database that `path` is the folder or a file of."""
+    files = database_files(path)
+    if files is None:
+        raise BadInput(f"{path}: a MetaSchedule database is {WORKLOAD_FILE} and {RECORD_FILE}")
+    workloads, records = (_read_half(file) for file in files)
+    if workloads and not workloads.endswith(b"\n"):
+        workloads += b"\n"
+    return workloads + records
+
+
+def write_database(folder: Path, stream: bytes) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in zip((WORKLOAD_FILE, RECORD_FILE), split(stream), strict=True):
+        (folder / name).write_bytes(content)
+
+
+def _plain_or_zipped(path: Path) -> Path:
+    zipped = path.with_name(path.name + ".gz")
+    return zipped if zipped.is_file() and not path.is_file() else path
+
+
+def _read_half(path: Path) -> bytes:
+    """One file as UTF-8: the two may have been saved in different ways."""
+    try:
+        content = b"".join(unpacked(file_chunks(path)))
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}; a MetaSchedule database is two files") from None
+    except BadInput as error:
+        raise type(error)(f"{path}: {error}") from None
+    encoding = encoding_of(content[:4])
+    return content if encoding == "utf-8" else content.decode(encoding, "replace").encode()
+
+
+def _parse(text: bytes | msgspec.Raw, shape: type[_T], what: str) -> _T:
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        load(bytes(text))  # Names the cause if this is not JSON at all.
+        raise BadInput(f"not a MetaSchedule {what}: {error}") from None
+
+
+def _stored(text: bytes) -> _Stored:
+    return _parse(text, _Stored, "record")
+
+
+def _read_workload(text: bytes) -> tuple[_Workload, bytes]:
+    if len(text) > MAX_WORKLOAD_BYTES:
+        raise TooLarge(f"a workload is longer than {MAX_WORKLOAD_BYTES >> 20} MiB")
+    parts = _parse(text, list[Any], "workload")
+    if len(parts) not in (2, 3) or not isinstance(parts[1], str):
+        raise BadInput("a workload is a hash and a module, both strings")
+    structural_hash, encoded = parts[:2]
+    if not re.fullmatch(r"-?[0-9]{1,20}", structural_hash):
+        raise BadInput("the workload's hash is not a 64-bit number")
+    described = parse_workload(parts[2]) if len(parts) == 3 else None
+    module = workload_line(structural_hash, encoded) if described else text
+    digest = line_digest(module).hex()
+    return _Workload(digest, structural_hash, _writer(encoded), described), module
+
+
+def _writer(encoded: str) -> str | None:
+    """The TVM version, which is the last field of a module's JSON."""
+    try:
+        module = base64.b64decode(encoded, validate=True)
+    except ValueError:
+        raise BadInput("the module is not base64") from None
+    if len(module) < 8 or int.from_bytes(module[:8], "little") != len(module) - 8:
+        raise BadInput("the module is not as long as its header says")
+    version = _TVM_VERSION.search(module[-512:])
+    return version[1].decode() if version else None
+
+
+def _without_description(text: bytes) -> bytes:
+    try:
+        parts = _parse(text, list[Any], "workload")
+    except BadInput:
+        return text
+    return workload_line(parts[0], parts[1]) + b"\n" if len(parts) == 3 else text
+
+
+def _target_text(target: dict[str, Any] | str | None) -> str:
+    if target is None:
+        return UNKNOWN_TARGET
+    if isinstance(target, str):
+        return checked_text(target)
+    return msgspec.json.encode(target, order="sorted").decode()
+
+
+def _config(trace: _Trace) -> Config:
+    """The sampling decisions by name, and a digest that stands for the instructions."""
+    instructions, decisions = trace
+    digest = line_digest(msgspec.json.encode(instructions)).hex()[:12]
+    knobs = [
+        Knob("trace", "ot", f"{len(instructions)} instructions, {digest}"),
+        Knob(INSTRUCTIONS, "ot", freeze(sorted({kind for kind, *_ in instructions}))),
+    ]
+    for index, decision in decisions:
+        if not 0 <= index < len(instructions):
+            raise BadInput(f"a decision is for instruction {index}, which the trace lacks")
+        knobs.append(Knob(f"{index} {instructions[index][0]}", "ot", freeze(decision)))
+    return Config(tuple(knobs))
+
+
+def _function_key(arguments: list[Any] | None) -> Key | None:
+    """The function's arguments, with each tensor spelled as in an AutoTVM key."""
+    tensors = []
+    for argument in arguments or ():
+        match argument:
+            case ["TENSOR", str(dtype), list(shape)]:
+                tensors.append(("TENSOR", shape, dtype))
+            case _:
+                raise BadInput('an argument is not ["TENSOR", dtype, shape]')
+    return freeze((FUNCTION, *tensors)) if tensors else None
