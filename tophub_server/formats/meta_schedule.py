@@ -27,7 +27,7 @@ WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 MAX_WORKLOAD_BYTES = 16 << 20
 FAILED_COST = 1e10
-UNKNOWN_TARGET = '{"kind":"unknown"}'
+UNKNOWN_TARGET = '{"keys":["unknown"],"kind":"unknown"}'
 
 _WORKLOAD_START = re.compile(rb'\s*\[\s*"')
 _RECORD_START = re.compile(rb"\s*\[\s*(-?\d{1,18})")
