@@ -1,0 +1,90 @@
+"""Tensor expressions that the convolution templates share, in any number of dimensions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te, tirx
+
+from tophub_server.core.operators import Convolution
+
+
+def placeholders(conv: Convolution) -> tuple[Any, Any]:
+    return (
+        te.placeholder(conv.data.shape, conv.data.dtype, name="data"),
+        te.placeholder(conv.kernel.shape, conv.kernel.dtype, name="kernel"),
+    )
+
+
+def padded_size(conv: Convolution) -> tuple[int, ...]:
+    """The spatial size of what the kernel slides over.
+
+    A transposed convolution is a stride-1 convolution, with the kernel flipped, over the input
+    spread out by its strides and padded. `output_padding` lengthens the trailing pad.
+    """
+    if conv.transposed:
+        sizes = zip(conv.output_size, conv.kernel_size, strict=True)
+        return tuple(output + kernel - 1 for output, kernel in sizes)
+    return tuple(
+        size + conv.padding[axis] + conv.padding[conv.rank + axis]
+        for axis, size in enumerate(conv.input_size)
+    )
+
+
+def padded(conv: Convolution, data: Any, size: Sequence[int] | None = None) -> Any:
+    """The stage `padded`: `data` amid zeros, of `padded_size` unless `size` is given."""
+    size = padded_size(conv) if size is None else size
+    end = 2 + conv.rank
+
+    def element(*index: Any) -> Any:
+        located = [_locate(conv, axis, index[2 + axis], size[axis]) for axis in range(conv.rank)]
+        value = data(*index[:2], *(position for position, _ in located), *index[end:])
+        conditions = [condition for _, tests in located for condition in tests]
+        if not conditions:
+            return value
+        return tirx.if_then_else(tirx.all(*conditions), value, tirx.const(0, data.dtype))
+
+    shape = list(data.shape)
+    return te.compute((*shape[:2], *size, *shape[end:]), element, name="padded")
+
+
+def _locate(conv: Convolution, axis: int, index: Any, extent: int) -> tuple[Any, list[Any]]:
+    """Where a padded position lies in the input, and the conditions for it to lie there."""
+    before, spacing = conv.padding[axis], 1
+    if conv.transposed:
+        before, spacing = conv.kernel_size[axis] - 1 - before, conv.strides[axis]
+    end = before + (conv.input_size[axis] - 1) * spacing + 1
+    conditions = []
+    if before > 0:
+        conditions.append(index >= before)
+    if end < extent:
+        conditions.append(index < end)
+    if spacing > 1:
+        conditions.append(tirx.indexmod(index - before, spacing).equal(0))
+    return tirx.indexdiv(index - before, spacing), conditions
+
+
+def window_strides(conv: Convolution) -> tuple[int, ...]:
+    """How far the kernel moves over the padded input for each output."""
+    return (1,) * conv.rank if conv.transposed else conv.strides
+
+
+def taps(conv: Convolution) -> list[Any]:
+    """A reduction axis for each of the kernel's spatial axes."""
+    return [te.reduce_axis((0, size), f"k{axis}") for axis, size in enumerate(conv.kernel_size)]
+
+
+def window(conv: Convolution, position: Sequence[Any], tap: Sequence[Any]) -> list[Any]:
+    """The place in the padded input that an output position reads at a kernel tap."""
+    axes = zip(position, window_strides(conv), tap, conv.dilation, strict=True)
+    return [output * stride + offset * dilation for output, stride, offset, dilation in axes]
+
+
+def flipped(conv: Convolution, tap: Sequence[Any]) -> list[Any]:
+    """The kernel element that a tap stands for: mirrored if the convolution is transposed."""
+    if not conv.transposed:
+        return list(tap)
+    return [size - 1 - offset for size, offset in zip(conv.kernel_size, tap, strict=True)]
+
+
+def product(conv: Convolution, left: Any, right: Any) -> Any:
+    return left.astype(conv.out_dtype) * right.astype(conv.out_dtype)

@@ -1,0 +1,54 @@
+"""What a template makes of an operator and a config."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
+from tvm import s_tir, te
+
+from tophub_server.core.operators import Convolution, Tensor
+
+Array = NDArray[Any]
+
+
+class Unimplemented(Exception):
+    """A form of the operator that our rendering of the template does not cover."""
+
+
+def _unchanged(array: Array) -> Array:
+    return array
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """The function that AutoTVM timed for a record.
+
+    AutoTVM leaves out the changes of layout that a compiler folds away or moves to the ends of
+    the model. Here too they are outside the function, in NumPy.
+    """
+
+    conv: Convolution
+    """The operator, in plain layouts."""
+    function: Any
+    """A scheduled PrimFunc of data, weights and output."""
+    pack_data: Callable[[Array], Array] = _unchanged
+    pack_weights: Callable[[Array], Array] = _unchanged
+    unpack_output: Callable[[Array], Array] = _unchanged
+    rounding: float = 1.0
+    """How much more this algorithm rounds than a direct sum."""
+
+    @property
+    def output(self) -> Tensor:
+        buffer = self.function.params[-1]
+        return Tensor(tuple(map(int, buffer.shape)), self.conv.out_dtype)
+
+
+def new_schedule(data: Any, weights: Any, output: Any) -> Any:
+    return s_tir.Schedule(te.create_prim_func([data, weights, output]), enable_check=False)
+
+
+def with_shapes(conv: Convolution, data: tuple[int, ...], kernel: tuple[int, ...]) -> Convolution:
+    return replace(
+        conv, data=Tensor(data, conv.data.dtype), kernel=Tensor(kernel, conv.kernel.dtype)
+    )
