@@ -1,0 +1,41 @@
+"""MetaSchedule's traces as plain JSON, and the point of TVM's long error messages."""
+
+from typing import Any
+
+import tvm
+
+_MAX_CAUSE_CHARS = 300
+
+
+def to_json(trace: Any) -> Any:
+    """`TuningRecord.as_json` raises on a trace with `transform_layout`; this does not."""
+    return plain(trace.as_json())
+
+
+def plain(value: Any) -> Any:
+    """TVM's JSON-like values, with its own containers, strings and numbers made Python's."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, tvm.tirx.IntImm | tvm.tirx.FloatImm):
+        return value.value
+    if hasattr(value, "items"):
+        return {str(name): plain(item) for name, item in value.items()}
+    return [plain(item) for item in value]
+
+
+def replay(trace: Any, module: Any) -> Any:
+    """The traced schedule that a JSON trace makes of `module`."""
+    schedule = tvm.s_tir.Schedule(module)
+    tvm.s_tir.Trace.apply_json_to_schedule(trace, schedule)
+    return schedule
+
+
+def cause(error: Exception) -> str:
+    """TVM prints the whole function or trace first, and the cause last."""
+    text = str(error)
+    for marker in ("The error is:", "Error message:"):
+        text = text.rpartition(marker)[2]
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return lines[0][:_MAX_CAUSE_CHARS] if lines else type(error).__name__
