@@ -1,0 +1,354 @@
+"""What TVM's VTA stack would do with a config, worked out without lowering it."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from tophub_server.core.records import Config, UnusableConfig
+from tophub_server.core.signatures import Signature
+from tophub_server.core.targets import Target
+from tophub_server.vta.faults import Fault
+from tophub_server.vta.hardware import Hardware, from_model
+from tophub_server.vta.layer import TEMPLATES, Axis, Layer, NotPacked, Tiling
+from tophub_server.vta.plan import Plan, Span
+
+__all__ = ["Fault", "check", "default_faults", "faults_on", "layer_faults", "plan_faults"]
+
+# The runtime keeps a kernel for each value of one loop variable, in a table of this size.
+_MAX_VARIANTS = 99
+# A micro-op's result reaches the accumulator two cycles later.
+_HAZARD_DISTANCE = 3
+_MAX_PAD = (1 << 4) - 1
+_MAX_STRIDE = (1 << 16) - 1
+_MAX_ITERATIONS = (1 << 14) - 1
+
+
+def check(signature: Signature, config: Config | None, target: Target) -> list[Fault]:
+    """The rules that a record breaks, refusals first; none for a template that is not VTA's.
+
+    If the target's model does not describe the hardware, only what holds on any hardware counts.
+    """
+    hardware = from_model(target.model)
+    faults = faults_on(hardware, signature, config)
+    return [fault for fault in faults if not (hardware.assumed and fault.depends_on_hardware)]
+
+
+def default_faults(signature: Signature, target: Target) -> list[Fault]:
+    """The rules that TVM's default config breaks: every tile 1, and no threads."""
+    return check(signature, None, target)
+
+
+def faults_on(hardware: Hardware, signature: Signature, config: Config | None) -> list[Fault]:
+    """`check` for known hardware. No config means TVM's default."""
+    if signature.template not in TEMPLATES or signature.family == "unknown":
+        return []
+    try:
+        layer = Layer.of(signature)
+        tiling = Tiling() if config is None else Tiling.of(config, layer)
+    except NotPacked as error:
+        return [Fault("not_packed", str(error))]
+    except UnusableConfig as error:
+        return [Fault("unusable_config", str(error))]
+    faults = [*layer_faults(layer, hardware), *plan_faults(Plan(layer, tiling, hardware))]
+    return sorted(faults, key=lambda fault: fault.effect != "refused")
+
+
+def layer_faults(layer: Layer, hardware: Hardware) -> Iterator[Fault]:
+    """The faults that no config can avoid."""
+    yield from _operands(layer, hardware)
+    if (conv := layer.conv) is None:
+        return
+    if conv.dilation != (1, 1):
+        yield Fault("dilation", f"the dilation is {conv.dilation}, and only (1, 1) is allowed")
+    elif (layer.rows.out, layer.columns.out) != conv.output_size or (
+        not conv.padding[0] and conv.padding[1] and not conv.transposed
+    ):
+        used = (layer.rows.pad, layer.columns.pad) * 2
+        yield Fault(
+            "uneven_padding",
+            f"the template pads by {used} in place of {conv.padding}, which gives another "
+            f"{layer.rows.out}×{layer.columns.out} output than the "
+            f"{conv.output_size[0]}×{conv.output_size[1]} one asked for",
+            "wrong",
+        )
+    if any(conv.output_padding):
+        yield Fault(
+            "output_padding",
+            f"output_padding is {conv.output_padding}, and the template allows only (0, 0), "
+            "whatever the config",
+        )
+    if conv.transposed and (batch := layer.data.shape[-2]) > 1:
+        yield Fault(
+            "transpose_batch",
+            f"a transposed convolution compiles only for a hardware batch of 1, not {batch}",
+        )
+    if (padding := max(layer.rows.padding, layer.columns.padding)) > _MAX_PAD:
+        yield Fault(
+            "pad_field",
+            f"a load must pad by {padding:,}, and its instruction holds at most {_MAX_PAD}",
+            "wrong",
+        )
+
+
+def plan_faults(plan: Plan) -> Iterator[Fault]:
+    """The faults of one tiling, lazily. The later rules take it that the tiles are whole."""
+    if uneven := list(_tiles(plan)):
+        yield from uneven
+        return
+    for rule in _RULES:
+        yield from rule(plan)
+
+
+def _operands(layer: Layer, hardware: Hardware) -> Iterator[Fault]:
+    found = (layer.data.shape[-2:], layer.kernel.shape[-2:])
+    wanted = ((hardware.batch, hardware.block), (hardware.block, hardware.block))
+    if found != wanted:
+        yield Fault(
+            "block_shape",
+            f"data and weights are packed in blocks of {found[0]} and {found[1]}, and this "
+            f"hardware multiplies {wanted[0]} by {wanted[1]}",
+        )
+    types = (layer.data.dtype, layer.kernel.dtype, layer.out_dtype)
+    widths = (hardware.inp_bits, hardware.wgt_bits, hardware.acc_bits)
+    native = tuple(f"int{bits}" for bits in widths)
+    if types != native:
+        yield Fault(
+            "operand_types",
+            f"data, weights and sums are {', '.join(types)}, and this hardware has "
+            f"{', '.join(native)}",
+        )
+    elif layer.kind in ("grouped", "transposed") and (types[0], types[2]) != ("int8", "int32"):
+        yield Fault("template_types", "this template takes only int8 data and int32 sums")
+
+
+def _tiles(plan: Plan) -> Iterator[Fault]:
+    layer, tiling = plan.layer, plan.tiling
+    for knob, extent in layer.splits.items():
+        if extent % (factor := getattr(tiling, knob)):
+            yield Fault(
+                "uneven_tiles",
+                f"{knob} is {factor:,}, which does not divide its axis of {extent:,}, and a "
+                "partial tile cannot be loaded or stored",
+            )
+    for knob, threads, tiles in (
+        ("oc_nthread", tiling.oc_nthread, -(-layer.outputs // tiling.tile_co)),
+        ("h_nthread", tiling.h_nthread, -(-layer.rows.out // tiling.tile_h)),
+    ):
+        if tiles % threads:
+            yield Fault(
+                "uneven_threads",
+                f"{knob} is {threads:,}, and the number of tiles on that axis, {tiles:,}, "
+                "is not a multiple of it",
+            )
+
+
+def _buffers(plan: Plan) -> Iterator[Fault]:
+    hardware = plan.hardware
+    for rule, buffer, entries, depth in (
+        ("overflow_acc", "accumulator", plan.acc_entries, hardware.acc_depth),
+        ("overflow_inp", "input", plan.inp_entries, hardware.inp_depth),
+        ("overflow_wgt", "weight", plan.wgt_entries, hardware.wgt_depth),
+    ):
+        if (needed := plan.threads * entries) > depth:
+            shared = f" ({entries:,} for each of {plan.threads} threads)" * (plan.threads > 1)
+            yield Fault(
+                rule, f"the tile needs {needed:,} {buffer} entries{shared}, and {depth:,} exist"
+            )
+
+
+def _stores(plan: Plan) -> Iterator[Fault]:
+    if plan.out_transfer is None:
+        yield Fault(
+            "store_not_2d",
+            f"the output tile of {_describe(plan.out_spans)} needs three strides, and a store has "
+            "two; it must be as wide or as high as the output, or one block deep",
+        )
+
+
+def _loads(plan: Plan) -> Iterator[Fault]:
+    if plan.inp_transfer is not None:
+        return
+    tile = _describe(plan.inp_spans)
+    if not plan.padded:
+        yield Fault(
+            "load_not_2d", f"the input tile of {tile} needs three strides, and a load has two"
+        )
+    elif plan.channels > 1:
+        yield Fault(
+            "padded_load_channels",
+            f"the input tile is {tile}, and a load with padding takes one channel block",
+        )
+    else:
+        yield Fault(
+            "padding_pattern",
+            f"the input tile is {tile}, and a load with padding needs both rows and columns",
+        )
+
+
+def _padding(plan: Plan) -> Iterator[Fault]:
+    layer, tiling = plan.layer, plan.tiling
+    yield from _tile_of_padding("rows", layer.rows, tiling.tile_h)
+    yield from _tile_of_padding("columns", layer.columns, tiling.tile_w)
+
+
+def _tile_of_padding(unit: str, axis: Axis, tile: int) -> Iterator[Fault]:
+    window = axis.window(tile)
+    if axis.padding < window:
+        return
+    lies = f"an input tile lies wholly in the padding ({unit}: {window:,} of {axis.padding:,})"
+    if axis.padding > window or window <= tile * axis.stride:
+        yield Fault("padding_pattern", f"{lies}, and no load can express that")
+    elif unit == "columns":
+        yield Fault("empty_load", f"{lies}, and VTA skips a load of no columns", "wrong")
+
+
+def _dense_blocks(plan: Plan) -> Iterator[Fault]:
+    if plan.layer.kind != "dense":
+        return
+    blocks = plan.layer.outputs // plan.threads if plan.threads > 1 else plan.tiling.tile_co
+    if blocks > 1:
+        yield Fault(
+            "gemm_shape",
+            f"the dense template puts {blocks:,} output blocks into one GEMM step, which takes "
+            "one; tile_co must be 1, and threads need exactly one output block each",
+        )
+
+
+def _groups(plan: Plan) -> Iterator[Fault]:
+    """TVM must prove that every tile loads the same number of input channels."""
+    size, tile, threads = plan.layer.group_outputs, plan.tiling.tile_co, plan.tiling.oc_nthread
+    if tile % size == 0 or (tile - 1) % size == 0:
+        return
+    constant = (tile - 1) % size < math.gcd(tile, size)
+    provable = threads == 1 or size % (threads * tile) == 0 or (threads * tile) % size == 0
+    if not (constant and provable):
+        taken = f"{threads} threads of {tile:,}" if constant else f"tiles of {tile:,}"
+        yield Fault(
+            "uneven_groups",
+            f"{taken} output blocks do not line up with groups of {size:,}, so TVM finds no "
+            "fixed number of input channels to load",
+        )
+
+
+def _variants(plan: Plan) -> Iterator[Fault]:
+    tiling = plan.tiling
+    varies_with = {
+        "oc_nthread": tiling.oc_nthread,
+        "h_nthread": tiling.h_nthread,
+        "the row of the tile": plan.images,
+        "the tile of output blocks": plan.co_tiles // tiling.oc_nthread
+        if plan.straddles_groups
+        else 1,
+    }
+    # TVM writes the threads out in full around a dense GEMM that has no loop.
+    unrolled = ("oc_nthread",) if plan.layer.kind == "dense" and tiling.tile_ci == 1 else ()
+    variables = [name for name, count in varies_with.items() if count > 1 and name not in unrolled]
+    if len(variables) > 1:
+        yield Fault(
+            "kernel_variables",
+            f"a micro-op kernel varies with {' and '.join(variables)}, and the runtime keeps "
+            "kernels for only one variable",
+        )
+    for name, count in varies_with.items():
+        if count > _MAX_VARIANTS:
+            yield Fault(
+                "kernel_variants",
+                f"a micro-op kernel varies with {name}, over {count:,} values, and the runtime "
+                f"keeps at most {_MAX_VARIANTS}",
+            )
+
+
+def _hazards(plan: Plan) -> Iterator[Fault]:
+    distance = 1
+    for loop in reversed(plan.gemm.unrolled):
+        if not loop.acc and distance < _HAZARD_DISTANCE:
+            remedy = "tile_h" if plan.layer.kind == "transposed" else "tile_co × tile_h"
+            yield Fault(
+                "uop_hazard",
+                f"successive micro-ops write one accumulator entry at a distance of {distance}, "
+                f"and the pipeline needs {_HAZARD_DISTANCE}; {remedy} must be at least "
+                f"{_HAZARD_DISTANCE}",
+            )
+            return
+        distance *= loop.extent
+
+
+def _uops(plan: Plan) -> Iterator[Fault]:
+    depth = plan.hardware.uop_depth
+    if plan.uops <= depth:
+        return
+    if (largest := plan.gemm.uops) > depth:
+        yield Fault("overflow_uop", f"one kernel has {largest:,} micro-ops, and {depth:,} fit")
+    else:
+        yield Fault(
+            "uop_eviction",
+            f"the kernels have {plan.uops:,} micro-ops in all, and {depth:,} fit; the runtime "
+            "loses those that it evicts",
+        )
+
+
+def _rounding(plan: Plan) -> Iterator[Fault]:
+    if plan.layer.kind != "transposed":
+        return
+    tiling, hardware, gemm = plan.tiling, plan.hardware, plan.gemm
+    loops = gemm.hardware + gemm.unrolled
+    computed = math.prod(loop.extent for loop in loops if loop.acc)
+    if computed == plan.acc_entries:
+        return
+    rounds = (
+        f"the template rounds the {tiling.tile_h}×{tiling.tile_w} tile up to whole patches of 4×2"
+    )
+    # Tiles of one or two columns are not rounded. Excess rows of a lone block hit nothing.
+    if (tiling.tile_w > 2 and tiling.tile_w % 2) or tiling.tile_co * plan.threads > 1:
+        yield Fault("tile_rounding", f"{rounds}, and the excess lands on other outputs", "wrong")
+    earlier = plan.threads - 1
+    last_acc = earlier * plan.acc_entries + sum((x.extent - 1) * x.acc for x in loops)
+    last_inp = earlier * plan.inp_entries + sum((x.extent - 1) * x.inp for x in loops)
+    for rule, buffer, last, depth in (
+        ("overflow_acc", "accumulator", last_acc, hardware.acc_depth),
+        ("overflow_inp", "input", last_inp, hardware.inp_depth),
+    ):
+        if last >= depth:
+            yield Fault(rule, f"{rounds}, which reaches {buffer} entry {last:,} of {depth:,}")
+
+
+def _fields(plan: Plan) -> Iterator[Fault]:
+    """The runtime cuts a number down to its field of the instruction without a word."""
+    for name, transfer in (
+        ("input", plan.inp_transfer),
+        ("weight", plan.wgt_transfer),
+        ("output", plan.out_transfer),
+    ):
+        if transfer and transfer.y_size > 1 and transfer.x_stride > _MAX_STRIDE:
+            yield Fault(
+                "stride_field",
+                f"the {name} tile has a DRAM stride of {transfer.x_stride:,} entries, and an "
+                f"instruction holds at most {_MAX_STRIDE:,}",
+                "wrong",
+            )
+    if _MAX_ITERATIONS < plan.acc_entries <= plan.hardware.acc_depth:
+        yield Fault(
+            "loop_field",
+            f"the epilogue loops over {plan.acc_entries:,} entries, and an instruction holds at "
+            f"most {_MAX_ITERATIONS:,}",
+            "wrong",
+        )
+
+
+def _describe(spans: list[Span]) -> str:
+    return " × ".join(f"{span.extent:,} {span.unit}" for span in spans) or "one entry"
+
+
+# Roughly in the order in which the stack meets them: compiler, then runtime, then hardware.
+_RULES: tuple[Callable[[Plan], Iterator[Fault]], ...] = (
+    _dense_blocks,
+    _groups,
+    _padding,
+    _loads,
+    _stores,
+    _buffers,
+    _variants,
+    _hazards,
+    _uops,
+    _rounding,
+    _fields,
+)

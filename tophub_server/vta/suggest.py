@@ -1,0 +1,127 @@
+"""A safe default: the legal config that a cost model likes best.
+
+Two virtual threads come first, because they let loads overlap with compute. Then the fewest bytes
+moved between DRAM and the chip, then the fewest instructions.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+
+from tophub_server.core.signatures import Signature
+from tophub_server.core.suggest import Suggestion
+from tophub_server.core.targets import Target
+from tophub_server.vta.faults import Fault
+from tophub_server.vta.hardware import Hardware, from_model
+from tophub_server.vta.layer import TEMPLATES, Layer, NotPacked, Tiling
+from tophub_server.vta.plan import Plan
+from tophub_server.vta.rules import layer_faults, plan_faults
+
+# Bounds the search where an axis has very many divisors. No length under 240 has more.
+MAX_FACTORS = 18
+_THREADED = ((2, 1), (1, 2))
+_UNTHREADED = ((1, 1),)
+
+
+def suggest(asked: Signature, target: Target) -> Suggestion | None:
+    """`None` for a template that is not VTA's."""
+    if asked.template not in TEMPLATES or asked.family == "unknown":
+        return None
+    hardware = from_model(target.model)
+    try:
+        layer = Layer.of(asked)
+    except NotPacked as error:
+        return _none(Fault("not_packed", str(error)), hardware)
+    if fault := next(layer_faults(layer, hardware), None):
+        return _none(fault, hardware)
+    if plan := _cheapest(layer, hardware, _THREADED) or _cheapest(layer, hardware, _UNTHREADED):
+        return Suggestion(plan.tiling.to_config(layer), _basis(plan))
+    default_fault = next(plan_faults(Plan(layer, Tiling(), hardware)))
+    return Suggestion(
+        None,
+        f"every tiling breaks a rule on {_describe(hardware)}. With every tile 1, {default_fault}",
+    )
+
+
+def _cheapest(
+    layer: Layer, hardware: Hardware, threads: tuple[tuple[int, int], ...]
+) -> Plan | None:
+    # `tile_b` and `tile_ci` hardly change the bytes, so they grow once the rest is chosen.
+    depths = _factors(layer.inputs, hardware.wgt_depth)
+    plans = sorted(_candidates(layer, hardware, threads, depths), key=_cost)
+    best = next(filter(_is_legal, plans), None)
+    if best is None:
+        return None
+    batches = [1] if layer.conv else _factors(layer.images, hardware.acc_depth)
+    grown = (
+        Plan(layer, best.tiling._replace(tile_b=b, tile_ci=ci), hardware)
+        for b, ci in product(batches, depths)
+    )
+    return next(filter(_is_legal, sorted(grown, key=_cost)))
+
+
+def _candidates(
+    layer: Layer, hardware: Hardware, threads: tuple[tuple[int, int], ...], depths: list[int]
+) -> Iterator[Plan]:
+    """Tilings that fit the buffers and that the threads share evenly."""
+    # A larger `tile_ci` breaks every rule that 1 breaks, but for a padded image one column wide,
+    # where the channels must serve as a load's second dimension.
+    shallow = depths[:2] if layer.columns.size == 1 and layer.rows.padding else depths[:1]
+    widths = _factors(layer.columns.out, hardware.acc_depth)
+    for oc_nthread, h_nthread in threads:
+        if layer.outputs % oc_nthread or layer.rows.out % h_nthread:
+            continue
+        heights = _factors(layer.rows.out // h_nthread, hardware.acc_depth)
+        blocks = _factors(layer.outputs // oc_nthread, hardware.wgt_depth)
+        for h, w, ci in product(heights, widths, shallow):
+            for co in blocks:
+                plan = Plan(layer, Tiling(1, h, w, ci, co, oc_nthread, h_nthread), hardware)
+                if not _fits(plan):
+                    break
+                if plan.out_transfer:
+                    yield plan
+
+
+def _factors(extent: int, limit: int) -> list[int]:
+    """The divisors up to `limit`, ascending. Of too many: the smallest, then a spread."""
+    divisors = [factor for factor in range(1, min(extent, limit) + 1) if extent % factor == 0]
+    if len(divisors) <= MAX_FACTORS:
+        return divisors
+    half = MAX_FACTORS // 2
+    small, large = divisors[:half], divisors[half:]
+    return small + [large[(index + 1) * len(large) // half - 1] for index in range(half)]
+
+
+def _fits(plan: Plan) -> bool:
+    hardware, threads = plan.hardware, plan.threads
+    return (
+        threads * plan.acc_entries <= hardware.acc_depth
+        and threads * plan.inp_entries <= hardware.inp_depth
+        and threads * plan.wgt_entries <= hardware.wgt_depth
+    )
+
+
+def _is_legal(plan: Plan) -> bool:
+    return next(plan_faults(plan), None) is None
+
+
+def _cost(plan: Plan) -> tuple[int, int]:
+    return plan.bytes_moved, plan.instructions
+
+
+def _basis(plan: Plan) -> str:
+    default = Plan(plan.layer, Tiling(), plan.hardware)
+    among = "with two virtual threads" if plan.threads > 1 else "(none has two virtual threads)"
+    versus = f"; TVM's default moves {default.bytes_moved:,}" if _is_legal(default) else ""
+    return (
+        f"chosen by a cost model for {_describe(plan.hardware)}: of the legal configs {among}, "
+        f"it moves the fewest bytes, {plan.bytes_moved:,}{versus}"
+    )
+
+
+def _none(fault: Fault, hardware: Hardware) -> Suggestion:
+    return Suggestion(None, f"no config can work on {_describe(hardware)}. {fault}")
+
+
+def _describe(hardware: Hardware) -> str:
+    assumed = " (assumed, as the target's model describes no hardware)" * hardware.assumed
+    return f"VTA {hardware.name}{assumed}"
