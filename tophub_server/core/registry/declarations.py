@@ -1,0 +1,111 @@
+"""What a declaration of a template is made of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from tophub_server.core.registry.releases import OLDEST_RELEASE, Release, parse_release
+from tophub_server.core.signatures import Family, Signature
+
+Condition = Callable[[Signature], bool]
+KnobKind = Literal["sp", "re", "an", "ot"]
+
+
+@dataclass(frozen=True)
+class Revision:
+    """One way to spell a template's key, and the releases whose builds ask for it."""
+
+    arguments: tuple[str, ...]
+    """Field names, in key order."""
+    since: Release = OLDEST_RELEASE
+    until: Release | None = None
+    """The first release that no longer asks. Equal to `since` for a development version's key."""
+    change: str = ""
+    name: str | None = None
+    """The template's name at the time, if it was another."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments for which a build always passes the same value."""
+    alternative: bool = False
+    """It is asked for beside the others, and does not end the revision before it."""
+    rare: str | None = None
+    """Set if only some builds ask: which."""
+    device: str | None = None
+    """Set if only targets with this key ask."""
+    when: Condition | None = None
+
+    def covers(self, release: Release) -> bool:
+        return self.since <= release and (self.until is None or release < self.until)
+
+
+def revision(
+    arguments: str, since: str = "0.4", change: str = "", until: str | None = None, **rest: Any
+) -> Revision:
+    end = parse_release(until) if until else None
+    return Revision(tuple(arguments.split()), parse_release(since), end, change, **rest)
+
+
+def history(*revisions: Revision) -> tuple[Revision, ...]:
+    """Revisions, oldest first, each ended by the next one that is not an alternative."""
+    ended = []
+    for index, current in enumerate(revisions):
+        successor = next((r for r in revisions[index + 1 :] if not r.alternative), None)
+        until = current.until or (successor.since if successor else None)
+        ended.append(replace(current, until=until))
+    return tuple(ended)
+
+
+@dataclass(frozen=True)
+class KnobForm:
+    """A knob that a template reads, and the form that it must have."""
+
+    name: str
+    kind: KnobKind
+    parts: int | None = None
+    """How many factors, reordered axes or annotated axes; `None` if that varies."""
+    axis: str | None = None
+    """For a split, the extent that it divides: a name from `shapes.extents`."""
+    since: Release = OLDEST_RELEASE
+    until: Release | None = None
+    when: Condition | None = None
+    """Set if only some shapes need it."""
+    optional: bool = False
+    """Whether it is needed depends on something that the key does not show."""
+
+    def applies(self, signature: Signature, release: Release) -> bool:
+        current = self.since <= release and (self.until is None or release < self.until)
+        return current and (self.when is None or self.when(signature))
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    """The newest name."""
+    family: Family
+    revisions: tuple[Revision, ...]
+    knobs: tuple[KnobForm, ...] = ()
+    since: Release = Release(0, 7)  # noqa: RUF009 - a tuple
+    """The first release that has it under format 0.2."""
+    until: Release | None = None
+    """The first release without it."""
+    layout: str = ""
+    """The data's axes where the key does not name them, such as `NCHW`."""
+    kernel_layout: str = ""
+    """Empty if the kernel arrives transformed, so that its shape proves nothing."""
+    grouping: Literal["none", "depthwise", "by_shape"] = "none"
+    """How `groups` follows from the shapes where the key does not give it."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What a key means that lacks one of these arguments."""
+
+    @cached_property
+    def spatial_axes(self) -> str:
+        return "".join(axis for axis in self.layout if axis in "DHW")
+
+    @cached_property
+    def rank(self) -> int:
+        return len(self.spatial_axes)
+
+    @cached_property
+    def arguments(self) -> tuple[str, ...]:
+        """Every argument that any revision has."""
+        return tuple(dict.fromkeys(a for r in reversed(self.revisions) for a in r.arguments))

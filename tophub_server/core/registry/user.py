@@ -1,0 +1,167 @@
+"""Templates and revisions that users declare in TOML."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tophub_server.core.errors import BadInput
+from tophub_server.core.keys import freeze, plain
+from tophub_server.core.registry.declarations import (
+    KnobForm,
+    KnobKind,
+    Revision,
+    Template,
+    history,
+)
+from tophub_server.core.registry.fields import FAMILY_ARGUMENTS
+from tophub_server.core.registry.releases import Release, parse_release
+
+_KNOB_KINDS: dict[str, KnobKind] = {"split": "sp", "reorder": "re", "annotate": "an", "knob": "ot"}
+_OPERANDS = {
+    "conv": ("data", "kernel"),
+    "conv_transpose": ("data", "kernel"),
+    "dense": ("data", "weight"),
+    "batch_matmul": ("data", "weight"),
+    "other": (),
+}
+
+
+class _Revision(msgspec.Struct, forbid_unknown_fields=True):
+    arguments: list[str]
+    since: str = "0.7"
+    until: str | None = None
+    change: str = ""
+    name: str | None = None
+    alternative: bool = False
+
+
+class _Knob(msgspec.Struct, forbid_unknown_fields=True):
+    kind: Literal["split", "reorder", "annotate", "knob"]
+    parts: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    since: str = "0.4"
+    until: str | None = None
+    optional: bool = False
+
+
+class _Template(msgspec.Struct, forbid_unknown_fields=True):
+    revisions: list[_Revision] = []
+    family: Literal["conv", "conv_transpose", "dense", "batch_matmul", "other"] | None = None
+    layout: str | None = None
+    kernel_layout: str | None = None
+    defaults: dict[str, Any] = {}
+    knobs: dict[str, _Knob] = {}
+
+
+def read_declarations(text: str, known: Mapping[str, Template]) -> list[Template]:
+    """The templates that `text` declares. One of `known` keeps what the text does not change."""
+    try:
+        document = tomllib.loads(text.removeprefix("\ufeff"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"not TOML: {error}") from None
+    tables = document.pop("templates", {})
+    if document or not isinstance(tables, dict):
+        raise BadInput('the file holds only tables named [templates."NAME"]')
+    templates = []
+    for name, table in tables.items():
+        try:
+            templates.append(_template(name, msgspec.convert(table, _Template), known.get(name)))
+        except (BadInput, msgspec.ValidationError) as error:
+            hint = "" if "." in name else ' (a name with a dot needs quotes: [templates."a.b"])'
+            unknown_field = "unknown field" in str(error)
+            raise BadInput(f"template {name}: {error}{hint if unknown_field else ''}") from None
+    _check_names({**known, **{template.name: template for template in templates}})
+    return templates
+
+
+def _template(name: str, table: _Template, known: Template | None) -> Template:
+    base = known or Template(name, "other", ())
+    family = table.family or base.family
+    convolution = family in ("conv", "conv_transpose")
+    added = [_revision(revision) for revision in table.revisions]
+    revisions = sorted([*base.revisions, *added], key=lambda revision: revision.since)
+    kept_knobs = [knob for knob in base.knobs if knob.name not in table.knobs]
+    template = replace(
+        base,
+        family=family,
+        revisions=history(*revisions),
+        knobs=(*kept_knobs, *(_knob(*item) for item in table.knobs.items())),
+        layout=table.layout or base.layout or ("NCHW" if convolution else ""),
+        kernel_layout=table.kernel_layout or base.kernel_layout,
+        defaults={**base.defaults, **{k: plain(freeze(v)) for k, v in table.defaults.items()}},
+    )
+    _check_arguments(template)
+    if convolution:
+        _check_layouts(template)
+    return template
+
+
+def _release(text: str | None) -> Release | None:
+    return None if text is None else parse_release(text)
+
+
+def _revision(table: _Revision) -> Revision:
+    return Revision(
+        tuple(table.arguments),
+        parse_release(table.since),
+        _release(table.until),
+        table.change,
+        table.name,
+        alternative=table.alternative,
+    )
+
+
+def _knob(name: str, table: _Knob) -> KnobForm:
+    return KnobForm(
+        name,
+        _KNOB_KINDS[table.kind],
+        table.parts,
+        since=parse_release(table.since),
+        until=_release(table.until),
+        optional=table.optional,
+    )
+
+
+def _check_arguments(template: Template) -> None:
+    if not template.revisions:
+        raise BadInput("it needs at least one revision, with its arguments")
+    if stray := set(template.defaults) - set(template.arguments):
+        raise BadInput(f"{min(stray)} has a default, but no revision has that argument")
+    optional = FAMILY_ARGUMENTS[template.family].union(template.defaults)
+    needed = [*_OPERANDS[template.family], *(a for a in template.arguments if a not in optional)]
+    forms: dict[tuple[str | None, int], tuple[str, ...]] = {}
+    for revision in template.revisions:
+        arguments = revision.arguments
+        if len(set(arguments)) < len(arguments) or "template" in arguments:
+            raise BadInput("arguments need distinct names, and none may be called template")
+        if missing := [name for name in needed if name not in arguments]:
+            raise BadInput(
+                f"the revision of {revision.since} lacks {missing[0]}; "
+                "list it there, or say under defaults what a key without it means"
+            )
+        if (
+            forms.setdefault((revision.name or template.name, len(arguments)), arguments)
+            != arguments
+        ):
+            raise BadInput(
+                f"two revisions have {len(arguments)} arguments, so a key could mean either"
+            )
+
+
+def _check_layouts(template: Template) -> None:
+    spatial = sorted(set(template.spatial_axes))
+    if not spatial or sorted(template.layout) != sorted(["N", "C", *spatial]):
+        raise BadInput("layout must name N, C and some of D, H, W once each, such as NCHW")
+    if template.kernel_layout and sorted(template.kernel_layout) != sorted(["O", "I", *spatial]):
+        raise BadInput("kernel_layout must name O, I and the layout's spatial axes, such as OIHW")
+
+
+def _check_names(templates: Mapping[str, Template]) -> None:
+    owners = {name: name for name in templates}
+    for template in templates.values():
+        for revision in template.revisions:
+            owner = owners.setdefault(revision.name or template.name, template.name)
+            if owner != template.name:
+                raise BadInput(f"{revision.name} would name both {owner} and {template.name}")
