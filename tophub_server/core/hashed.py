@@ -77,7 +77,7 @@ def renamed_instructions(record: Record, asked_tvm: str | None = None) -> list[F
     used = record.config.get(INSTRUCTIONS, ()) if record.format == "meta_schedule" else ()
     findings = []
     for old, (new, release) in RENAMED_INSTRUCTIONS.items():
-        is_renamed = asked_tvm is None or _release(asked_tvm) >= _release(release)
+        is_renamed = asked_tvm is None or release_of(asked_tvm) >= release_of(release)
         stored, asked = (old, new) if is_renamed else (new, old)
         if stored in used:
             message = (
@@ -126,5 +126,6 @@ def _name(key: Key) -> object:
     return key[1] if len(key) > 1 else None
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release_of(version: str) -> tuple[int, ...]:
+    """`(0, 27)` for `0.27.0.post1`."""
     return tuple(int(number) for number in re.findall(r"[0-9]{1,6}", version)[:2])

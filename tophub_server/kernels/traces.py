@@ -1,5 +1,6 @@
 """MetaSchedule's traces as plain JSON, and the point of TVM's long error messages."""
 
+import importlib
 from typing import Any
 
 import tvm
@@ -27,6 +28,9 @@ def plain(value: Any) -> Any:
 
 def replay(trace: Any, module: Any) -> Any:
     """The traced schedule that a JSON trace makes of `module`."""
+    if any(instruction[0] == "Tensorize" for instruction in trace[0]):
+        # Registering the intrinsics takes most of a minute, so it waits until one is named.
+        importlib.import_module("tvm.s_tir.tensor_intrin")
     schedule = tvm.s_tir.Schedule(module)
     tvm.s_tir.Trace.apply_json_to_schedule(trace, schedule)
     return schedule
