@@ -1,0 +1,110 @@
+"""Lowers a scheduled function to its device program: the kernels, their launches, their source."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx.build import codegen_build, split_host_device_mods
+
+from tophub_server.core.launches import Extents, Launch
+from tophub_server.core.operators import Tensor
+
+# The architecture changes nothing in these kernels before the compiler sees them.
+_TARGET = {"kind": "cuda", "arch": "sm_70"}
+# The code generator prints each index in full anyway, so naming common parts only costs time.
+_PASSES = {"tirx.disable_cse_tir": True}
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    name: str
+    function: Any
+    """The lowered PrimFunc: exactly what is printed as CUDA."""
+    launch: Launch
+    arguments: tuple[int, ...]
+    """For each parameter, a position in the program's buffers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    kernels: tuple[Kernel, ...]
+    """In the order of their launches."""
+    buffers: tuple[Tensor, ...]
+    """The function's parameters, then the buffers that its kernels pass to one another."""
+
+    def source(self) -> str:
+        """The CUDA source, preamble included."""
+        module = tvm.IRModule({kernel.name: kernel.function for kernel in self.kernels})
+        return str(codegen_build(module, tvm.target.Target(_TARGET)).inspect_source())
+
+
+def lower(module: Any) -> Program:
+    """Run TVM's own pipeline, as `tirx.build` does, on an IRModule of one function."""
+    target = tvm.target.Target(_TARGET, host="llvm")
+    pipeline, _, finalize = tirx.get_tir_pipeline("s_tir")
+    with tvm.transform.PassContext(config=_PASSES):
+        host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(target)(module)))
+        (device,) = devices.values()
+        device = finalize()(device)
+    (caller,) = host.functions.values()
+    buffers, positions = _host_buffers(caller)
+    kernels = []
+    for call in nodes(caller.body, tvm.ir.Call):
+        if call.op.name == "tirx.call_ffi_kernel":
+            name, *arguments = call.args
+            function = device[name.value]
+            passed = tuple(positions[owner(data)] for data in arguments[: len(function.params)])
+            kernels.append(Kernel(name.value, function, launch_of(function), passed))
+    return Program(tuple(kernels), buffers)
+
+
+def nodes(root: Any, *kinds: type) -> list[Any]:
+    """The IR nodes of these kinds, in program order."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kinds, found.append), order="pre")
+    return found
+
+
+def tensor_of(buffer: Any) -> Tensor:
+    return Tensor(tuple(int(extent) for extent in buffer.shape), str(buffer.dtype))
+
+
+def launch_of(function: Any) -> Launch:
+    """Read a lowered kernel's thread extents and shared allocations."""
+    extents = {
+        attribute.node.thread_tag: int(attribute.value)
+        for attribute in nodes(function.body, tirx.AttrStmt)
+        if attribute.attr_key == "thread_extent"
+    }
+    allocated = [statement.buffer for statement in nodes(function.body, tirx.AllocBuffer)]
+    shared = [tensor_of(buffer) for buffer in allocated if buffer.scope().startswith("shared")]
+    size = sum(math.prod(tensor.shape) * tvm.DataType(tensor.dtype).itemsize for tensor in shared)
+    return Launch(_along(extents, "blockIdx"), _along(extents, "threadIdx"), size)
+
+
+def _along(extents: dict[str, int], kind: str) -> Extents:
+    x, y, z = (extents.get(f"{kind}.{axis}", 1) for axis in "xyz")
+    return x, y, z
+
+
+def _host_buffers(caller: Any) -> tuple[tuple[Tensor, ...], dict[Any, int]]:
+    """The host's buffers, and the position among them of each buffer and each view of one."""
+    tensors: list[Tensor] = []
+    positions: dict[Any, int] = {}
+    for statement in nodes(caller.body, tirx.DeclBuffer, tirx.AllocBuffer):
+        viewed = owner(statement.data) if isinstance(statement, tirx.DeclBuffer) else None
+        if viewed is not None:
+            positions[statement.buffer] = positions[viewed]
+        else:
+            positions[statement.buffer] = len(tensors)
+            tensors.append(tensor_of(statement.buffer))
+    return tuple(tensors), positions
+
+
+def owner(pointer: Any) -> Any:
+    """The buffer `b` of the expression `b.data`, or `None` for any other pointer."""
+    is_data = isinstance(pointer, tvm.ir.Call) and pointer.op.name == "tirx.buffer_data"
+    return pointer.args[0] if is_data else None

@@ -1,0 +1,105 @@
+"""Judges what a block's threads did to a shared buffer between two barriers.
+
+No address depends on data, so an interval's outcome follows from its accesses and the buffer's
+state. A loop repeats the same few intervals, and each distinct one is worked through only once.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tophub_server.validation.engines.cuda.emulator.wave import Fault, Lanes, Wave
+from tophub_server.validation.references import Array
+
+Access = tuple[Lanes, int, Lanes, bool]
+"""Base, offset, mask, and whether it writes."""
+
+_UNWRITTEN, _STALE, _FRESH = range(3)
+_NOBODY = -1
+_REMEMBERED_INTERVALS = 2048
+
+
+class State(NamedTuple):
+    ages: Lanes
+    """A row for each cell, and a column for each block, or one for all."""
+    consumed: bool
+    """It has been read since it was last written, so the next write begins a new fill."""
+
+
+class _Touch(NamedTuple):
+    """One access, with an entry for each thread that makes it."""
+
+    writes: bool
+    threads: Array
+    cells: Array
+    columns: Array
+
+
+class SharedChecker:
+    """Finds races, and reads of cells that the latest fill of the buffer did not write."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size = name, size
+        self.untouched = State(Lanes(np.full((size, 1), _UNWRITTEN, np.int8)), consumed=False)
+        self._outcomes: dict[Any, State] = {}
+
+    def advance(self, wave: Wave, state: State, log: Mapping[Any, Access]) -> State:
+        """The state after the accesses of `log`, whose keys identify them. Raises `Fault`."""
+        key = state.ages.key, state.consumed, *log
+        if key not in self._outcomes:
+            if len(self._outcomes) >= _REMEMBERED_INTERVALS:
+                self._outcomes.clear()
+            self._outcomes[key] = self._judge(wave, state, list(log.values()))
+        return self._outcomes[key]
+
+    def _judge(self, wave: Wave, state: State, accesses: list[Access]) -> State:
+        arrays = [state.ages, *(lanes for base, _, mask, _ in accesses for lanes in (base, mask))]
+        width = max(lanes.array.shape[1] for lanes in arrays)
+        ages = np.broadcast_to(state.ages.array, (self.size, width)).copy()
+        writers = np.full(ages.shape, _NOBODY)
+        shape = wave.shape[0], width
+        for access in accesses:
+            if access[3]:
+                touch = _touch(access, shape)
+                writers[touch.cells, touch.columns] = touch.threads
+
+        consumed = state.consumed
+        for access in accesses:
+            touch = _touch(access, shape)
+            self._check_race(wave, touch, writers[touch.cells, touch.columns])
+            if touch.writes:
+                if consumed:
+                    np.minimum(ages, _STALE, out=ages)
+                ages[touch.cells, touch.columns] = _FRESH
+            else:
+                self._check_age(wave, touch, ages[touch.cells, touch.columns])
+            consumed = not touch.writes
+        return State(Lanes(ages), consumed)
+
+    def _check_race(self, wave: Wave, touch: _Touch, writers: Array) -> None:
+        racing = (writers != _NOBODY) & (writers != touch.threads)
+        if racing.any():
+            at = int(racing.argmax())
+            other = wave.thread_name(int(writers[at]))
+            why = f"which {other} writes with no barrier between them: a race"
+            raise self._fault(wave, touch, at, why)
+
+    def _check_age(self, wave: Wave, touch: _Touch, ages: Array) -> None:
+        at = int(ages.argmin())
+        if ages[at] == _UNWRITTEN:
+            raise self._fault(wave, touch, at, "which was never written")
+        if ages[at] == _STALE:
+            raise self._fault(wave, touch, at, "which is stale: the latest fill left it out")
+
+    def _fault(self, wave: Wave, touch: _Touch, at: int, why: str) -> Fault:
+        who = wave.name(int(touch.threads[at]), int(touch.columns[at]))
+        verb = "writes" if touch.writes else "reads"
+        return Fault(f"{who} {verb} {self.name}[{touch.cells[at]}], {why}")
+
+
+def _touch(access: Access, shape: tuple[int, int]) -> _Touch:
+    base, offset, mask, writes = access
+    threads, columns = np.nonzero(np.broadcast_to(mask.array, shape))
+    cells = np.broadcast_to(base.array, shape)[threads, columns] + offset
+    return _Touch(writes, threads, cells, columns)
