@@ -65,6 +65,8 @@ class KnobForm:
     """How many factors, reordered axes or annotated axes; `None` if that varies."""
     axis: str | None = None
     """For a split, the extent that it divides: a name from `shapes.extents`."""
+    ragged: bool = False
+    """The tuner also tries inner factors that do not divide the axis."""
     since: Release = OLDEST_RELEASE
     until: Release | None = None
     when: Condition | None = None

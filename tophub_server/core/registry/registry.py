@@ -177,7 +177,7 @@ class Registry:
         template = self.templates[signature.template]
         values = argument_values(signature)
         for revision in self._revisions(template, signature, release, target_keys):
-            for key in _write(template, revision, values):
+            for key in write(template, revision, values):
                 # Reading it back is the proof that the revision has room for the whole meaning.
                 if self.signature(key) == signature and (
                     not release.reads_format_01 or legacy.downgrade(key, release)
@@ -215,7 +215,7 @@ class Registry:
             return None
         values = argument_values(reading.signature)
         for revision in self._revisions(template, reading.signature, release, target_keys):
-            if key in _write(template, revision, values):
+            if key in write(template, revision, values):
                 return revision
         return None
 
@@ -249,7 +249,8 @@ def has_template(template: Template, release: Release) -> bool:
     return template.since <= release and (template.until is None or release < template.until)
 
 
-def _write(template: Template, revision: Revision, values: dict[str, Any]) -> list[Key]:
+def write(template: Template, revision: Revision, values: dict[str, Any]) -> list[Key]:
+    """The keys of one revision, whether or not it has room for all of `values`."""
     name = revision.name or template.name
     if revision.fixed:
         values = {**values, **revision.fixed}

@@ -9,6 +9,7 @@ from tophub_server.core.registry.builtin.vocabulary import (
     conv,
     dense,
     depthwise,
+    during,
     optional,
     reorders,
     splits,
@@ -25,7 +26,12 @@ def output_tiles(parts: int) -> Knobs:
 
 
 SPATIAL_PACK_LOOPS = reorders(reorder_0=10) + annotations(ann_reduce=2, ann_spatial=3)
-NHWC_LOOPS = reorders(reorder_conv=10) + annotations(ann_reduce=2, ann_spatial=2)
+NHWC_LOOPS = (
+    reorders(reorder_conv=10)
+    + annotations(ann_reduce=2)
+    + during(annotations(ann_spatial=3), until="0.12")
+    + during(annotations(ann_spatial=2), since="0.12")
+)
 
 _SPATIAL_PACK = output_tiles(2) + SPATIAL_PACK_LOOPS
 _WINOGRAD = splits(2, tile_p=None, tile_k="out_channels", tile_c="in_channels") + annotations(
@@ -72,7 +78,7 @@ TEMPLATES = (
         "NHWC",
         _DEPTHWISE_TILES
         + choices("locate_output")
-        + optional(choices("unroll_tile data_pad_strategy")),
+        + during(choices("unroll_tile") + optional(choices("data_pad_strategy")), since="0.8"),
     ),
     # Convolutions as matrix products
     conv(
@@ -105,14 +111,7 @@ TEMPLATES = (
     ),
     # Relay transposes and pads these weights ahead of time.
     dense("dense_gemm.arm_cpu", (), keys.DENSE_OR_MATMUL, since="0.17", kernel_layout=""),
-    dense(
-        "matmul.arm_cpu.sme",
-        (),
-        keys.DENSE_OR_MATMUL,
-        since="0.17",
-        kernel_layout="",
-        defaults={"transpose_b": 0},
-    ),
+    dense("matmul.arm_cpu.sme", (), keys.DENSE_OR_MATMUL, since="0.17", kernel_layout=""),
     # Microcontrollers
     conv(
         "conv2d_nhwc_dsp.arm_cpu",

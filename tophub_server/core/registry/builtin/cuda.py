@@ -9,6 +9,7 @@ from tophub_server.core.registry.builtin.vocabulary import (
     conv,
     dense,
     depthwise,
+    during,
     optional,
     reorders,
     splits,
@@ -97,7 +98,8 @@ _CONVOLUTIONS = (
     conv(
         "conv2d_nhwc.gpu",
         "NHWC",
-        choices("tile_n tile_c num_thread_n num_thread_c vthread_n vthread_c step vectorize"),
+        choices("tile_n tile_c num_thread_n num_thread_c vthread_n vthread_c step")
+        + during(choices("vectorize"), since="0.8"),
         keys.renamed(keys.CONV, was="conv2d_nhwc.cuda", until="0.8"),
     ),
     conv(
@@ -116,7 +118,8 @@ _CONVOLUTIONS = (
         _WARPS
         + choices("split_block_k_nums vector_ws vector_as")
         + choices("AS_double_buffer WS_double_buffer auto_unroll_max_step")
-        + reorders(reorder_inner=2),
+        + reorders(reorder_inner=2)
+        + during(choices("compute_at_AS compute_at_WS fuse_pack"), until="0.8"),
     ),
     conv("conv2d_cudnn.cuda", "NCHW", choices("algo"), _CUDNN_2D),
     conv("conv2d_nchw_miopen.rocm", "NCHW", (), keys.CONV_WITH_LAYOUT),
@@ -127,7 +130,7 @@ _CONVOLUTIONS = (
     # It shares the schedule of NCDHW, axis for axis, so the knobs' names mislead.
     transformed_conv("conv3d_ndhwc.cuda", "NDHWC", _DIRECT_3D, revisions=keys.CONV3D),
     conv("conv3d_ndhwc_tensorcore.cuda", "NDHWC", _TENSORCORE_CONV, keys.CONV3D),
-    conv("conv3d_cudnn.cuda", "NCDHW", choices("algo"), _CUDNN_3D),
+    conv("conv3d_cudnn.cuda", "NCDHW", during(choices("algo"), since="0.8"), _CUDNN_3D),
     template(
         "deformable_conv2d_nchw.cuda",
         "other",
@@ -212,6 +215,7 @@ _PRODUCTS = (
         "sparse_dense.cuda",
         "other",
         history(revision("data weight_data weight_indices weight_indptr")),
+        splits(2, tile_c=None),
         until="0.8",
     ),
 )

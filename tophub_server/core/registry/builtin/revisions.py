@@ -26,19 +26,19 @@ TRANSPOSED_CONV = history(
 _DENSE = "data weight bias out_dtype"
 _NO_BIAS = {"bias": None}
 DENSE = (
+    # NNVM, which 0.7 dropped, passed a bias and no out_dtype.
     revision(
         _DENSE,
-        change="dropped NNVM, whose builds passed a bias and no out_dtype",
         until="0.7",
         fixed={"out_dtype": None},
         alternative=True,
         rare="NNVM builds",
     ),
     # Relay adds the bias in an operator of its own.
-    revision(_DENSE, fixed=_NO_BIAS, alternative=True),
+    revision(_DENSE, fixed=_NO_BIAS),
 )
 MATMUL = history(revision(f"{_DENSE} transpose_a transpose_b", fixed=_NO_BIAS))
-DENSE_OR_MATMUL = (revision(_DENSE, fixed=_NO_BIAS), *MATMUL)
+DENSE_OR_MATMUL = (revision(_DENSE, fixed=_NO_BIAS), replace(MATMUL[0], alternative=True))
 
 _BATCH_MATMUL = "data weight out_shape out_dtype transpose_a transpose_b"
 _APPENDED = "appended out_shape, out_dtype, transpose_a and transpose_b"
@@ -74,7 +74,7 @@ def renamed(revisions: Revisions, *, was: str, until: str) -> Revisions:
         if r.since < release
     ]
     after = [
-        replace(r, since=release, change=f"renamed {was}") if r.since < release else r
+        replace(r, since=release, change="renamed the template") if r.since < release else r
         for r in revisions
         if r.until is None or r.until > release
     ]

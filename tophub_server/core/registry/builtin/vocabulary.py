@@ -98,6 +98,10 @@ def optional(knobs: Knobs) -> Knobs:
     return tuple(replace(knob, optional=True) for knob in knobs)
 
 
+def ragged(knobs: Knobs) -> Knobs:
+    return tuple(replace(knob, ragged=True) for knob in knobs)
+
+
 def _release(text: str | None) -> Release | None:
     return parse_release(text) if text else None
 

@@ -11,6 +11,7 @@ from tophub_server.core.registry.builtin.vocabulary import (
     during,
     only_if,
     optional,
+    ragged,
     reorders,
     splits,
     template,
@@ -27,20 +28,22 @@ def _has_window(signature: Signature) -> bool:
     return not _is_pointwise(signature)
 
 
-_BLOCKS = splits(2, tile_ic="in_channels", tile_oc="out_channels", tile_ow="out_w")
+_BLOCKS = splits(2, tile_ic="in_channels", tile_oc="out_channels") + ragged(
+    splits(2, tile_ow="out_w")
+)
 BLOCKED_CONV = (
     _BLOCKS
     + only_if(_is_pointwise, choices("tile_oh"))
     + only_if(_has_window, choices("unroll_kw"))
 )
-UNROLLED_CONV = _BLOCKS + choices("unroll_kw")
+UNROLLED_CONV = _BLOCKS + during(choices("unroll_kw"), since="0.7")
 _BITSERIAL_CONV = (
     splits(2, tile_co=None, tile_oh=None, tile_ow=None, tile_ah=None, tile_bco=None)
     + annotations(ann_reduce=4)
     + reorders(reorder_0=12)
 )
 # The VNNI schedule and the AMX one split differently, and the target's CPU picks one.
-_INT8_PRODUCT = optional(splits(None, tile_x=None, tile_y=None, tile_k=None))
+_INT8_PRODUCT = splits(None, tile_y=None) + optional(splits(5, tile_x=None, tile_k=None))
 _SPARSE = history(revision("data weight_data weight_indices weight_indptr layout"))
 
 TEMPLATES = (

@@ -1,0 +1,145 @@
+"""The rules that judge one record. Their findings carry no line yet."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from tophub_server.core import knobs
+from tophub_server.core.findings import FieldDifference, Finding, Severity
+from tophub_server.core.keys import Key
+from tophub_server.core.records import Config, Record
+from tophub_server.core.registry import Registry, Release, explain, legacy, shapes
+from tophub_server.core.target_releases import refused_options
+from tophub_server.core.targets import parse_target
+
+
+class Workload:
+    """All that follows from one key for one release, worked out once for all its records."""
+
+    __slots__ = ("_extents", "_forms", "fault", "key", "reading", "registry", "release")
+
+    def __init__(self, key: Key, registry: Registry, release: Release) -> None:
+        self.key, self.registry, self.release = key, registry, release
+        self.reading = reading = registry.read(key)
+        self.fault: str | None = None
+        self._extents: shapes.Extents = {}
+        self._forms = []
+        if reading.template is not None:
+            self._forms = knobs.needed_knobs(reading.template, reading.signature, release)
+            try:
+                self._extents = shapes.extents(reading.template, reading.signature)
+            except shapes.Impossible as impossible:
+                self.fault = str(impossible)
+
+    def malformed(self) -> Finding | None:
+        reading = self.reading
+        if reading.flaw is None:
+            return None
+        if reading.repair is None:
+            advice, fields = "it has no one meaning, so correct it by hand or tune again", ()
+            message = f"no revision of {self.key[0]} has this key: {reading.flaw}; {advice}"
+            return Finding("malformed_signature", "error", message, None, fields)
+        message = (
+            f"no revision of {self.key[0]} has this key: {reading.flaw}; "
+            "`tophub migrate` repairs it"
+        )
+        differences = self.registry.key_differences(self.key, reading.repair.key)
+        return Finding("malformed_signature", "error", message, None, differences)
+
+    def impossible(self) -> Finding | None:
+        if self.fault is None:
+            return None
+        message = f"no such operator can exist: {self.fault}; remove the record"
+        return Finding("invalid_operator", "error", message)
+
+    def unspellable(self) -> Finding:
+        cause, fields = explain.obstacle(self.registry, self.reading.signature, self.release)
+        message = f"{cause}; no key of that release means the same, so tune again with it"
+        return Finding("stale_signature", "error", message, None, fields)
+
+    def stale(self, record: Record) -> Finding | None:
+        """For a well-formed key in the release's format."""
+        registry, release, key = self.registry, self.release, self.key
+        target_keys = parse_target(record.target).keys
+        if release.reads_format_01:
+            if registry.finds(record, release):
+                return None
+        else:
+            revision = registry.asking_revision(key, self.reading, release, target_keys)
+            if revision is not None and revision.rare is None:
+                return None
+        spellings = registry.spell(self.reading.signature, release, target_keys)
+        if not spellings:
+            return self.unspellable()
+        asked = spellings[0]
+        advice = f"`tophub migrate --for-tvm {release}` rekeys it"
+        fields = registry.key_differences(key, asked)
+        severity: Severity = "error"
+        if registry.finds(record, release):
+            severity, usual = "warning", ", ".join(map(str, fields))
+            cause = f"few builds of TVM {release} ask for this {key[0]} key; most ask with {usual}"
+        elif release.reads_format_01:
+            cause = f"TVM {release} never asks for {key[0]} with this workload field"
+            fields = (
+                FieldDifference("workload", record.legacy_key, legacy.downgrade(asked, release)),
+            )
+        else:
+            changes = explain.what_changed(registry, key, asked, release)
+            cause = f"TVM {release} never asks for this {key[0]} key ({changes})"
+        return Finding("stale_signature", severity, f"{cause}; {advice}", None, fields)
+
+    def config_finding(self, config: Config) -> Finding | None:
+        faults, misfits = knobs.fit(config, self._forms, self._extents)
+        if faults:
+            message = (
+                f"{self.key[0]} of TVM {self.release} cannot use this config: "
+                f"{', '.join(faults)}; tune it again"
+            )
+            return Finding("incompatible_config", "error", message)
+        if misfits:
+            message = (
+                f"{', '.join(misfits)}; TVM accepts that, but the config may have been tuned "
+                "for another shape, so consider tuning again"
+            )
+            return Finding("incompatible_config", "warning", message)
+        return None
+
+
+def key_findings(workload: Workload, record: Record) -> Iterator[Finding]:
+    """What is wrong with the key of a trial that succeeded."""
+    release, reading = workload.release, workload.reading
+    in_format = (record.legacy_key is not None) == release.reads_format_01
+    if not in_format:
+        yield _other_format(release)
+    if reading.template is None:
+        message = (
+            f"{workload.key[0]} is not in the registry, so it is matched by key alone; "
+            "declare it in a templates file to have it checked"
+        )
+        yield Finding("unknown_template", "info", message)
+    elif broken := workload.malformed() or workload.impossible():
+        yield broken
+    elif in_format and reading.arguments is not None and (stale := workload.stale(record)):
+        yield stale
+
+
+@lru_cache(maxsize=1024)
+def target_findings(target: str, release: Release) -> tuple[Finding, ...]:
+    return tuple(
+        Finding(
+            "retired_option",
+            "error",
+            f"TVM {release} aborts the load of the whole log on the target option -{name}: "
+            f"{reason}; `tophub migrate --for-tvm {release}` drops it",
+            None,
+            (FieldDifference(f"-{name}", parse_target(target).options[name], None),),
+        )
+        for name, reason in refused_options(parse_target(target), release).items()
+    )
+
+
+def _other_format(release: Release) -> Finding:
+    advice = f"`tophub migrate --for-tvm {release}` converts it"
+    if release.reads_format_01:
+        message = f"TVM {release} cannot read a format 0.2 line; {advice}"
+        return Finding("stale_signature", "error", message)
+    return Finding("legacy_format", "error", f"TVM {release} skips format 0.1 lines; {advice}")

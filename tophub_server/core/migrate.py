@@ -1,0 +1,175 @@
+"""Migration: records rewritten so that one TVM release finds them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from tophub_server.core.errors import BadInput
+from tophub_server.core.findings import FieldDifference, Finding, Severity
+from tophub_server.core.keys import Key
+from tophub_server.core.lint.rules import Workload
+from tophub_server.core.records import Record
+from tophub_server.core.registry import Registry, Release, explain, legacy
+from tophub_server.core.target_releases import target_for
+from tophub_server.core.targets import parse_target
+
+_REMEMBERED_TASKS = 4096
+
+
+class _Spelled(NamedTuple):
+    target: str
+    key: Key
+    legacy_key: Key | None
+
+
+class _Plan(NamedTuple):
+    """What becomes of the records of one key on one target."""
+
+    workload: Workload
+    spellings: tuple[_Spelled, ...]
+    finding: Finding | None
+    """What changes; without spellings, why they are left out."""
+
+
+class _LeftOut(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+def migrate(
+    records: Iterable[Record], registry: Registry, release: Release, *, every_spelling: bool = False
+) -> tuple[list[Record], list[Finding]]:
+    """The records for `release`, in their order, and a finding for each one changed or left out."""
+    migration = Migration(registry, release, every_spelling=every_spelling)
+    migrated = [new for record in records for new in migration.apply(record)]
+    return migrated, migration.findings
+
+
+class Migration:
+    """Migrates a stream of records. One that needs no change keeps its `text`.
+
+    With `every_spelling`, a record is repeated under each key that the release may ask for, and
+    failed trials are dropped. Copies stand where the record stood, so ties fall as before.
+    """
+
+    def __init__(self, registry: Registry, release: Release, *, every_spelling: bool = False):
+        self.findings: list[Finding] = []
+        self._registry, self._release, self._every_spelling = registry, release, every_spelling
+        self._plans: dict[_Spelled, _Plan] = {}
+
+    def apply(self, record: Record) -> list[Record]:
+        if record.format != "autotvm":
+            name = "an Ansor log" if record.format == "ansor" else "a MetaSchedule database"
+            raise BadInput(f"this is {name}; only AutoTVM logs can be rekeyed for a release")
+        if record.failed and self._every_spelling:
+            return []
+        stored = _Spelled(record.target, record.key, record.legacy_key)
+        plan = self._plans.get(stored) or self._remember(stored, self._plan(record, stored))
+        if not plan.spellings:
+            return self._leave_out(record, plan.finding)
+        # Under a key that TVM asks for, such a config would turn a slow build into a broken one.
+        config = None if record.failed else plan.workload.config_finding(record.config)
+        if config is not None and config.severity == "error":
+            return self._leave_out(record, config)
+        if plan.finding is not None:
+            self.findings.append(replace(plan.finding, line=record.line))
+        return [
+            record if new == stored else replace(record, **new._asdict(), text=b"")
+            for new in plan.spellings
+        ]
+
+    def _remember(self, stored: _Spelled, plan: _Plan) -> _Plan:
+        if len(self._plans) >= _REMEMBERED_TASKS:
+            self._plans.clear()
+        self._plans[stored] = plan
+        return plan
+
+    def _leave_out(self, record: Record, cause: Finding | None) -> list[Record]:
+        if cause is not None:
+            severity: Severity = "info" if record.failed else "error"
+            message = f"left out: {cause.message}"
+            self.findings.append(Finding(cause.code, severity, message, record.line, cause.fields))
+        return []
+
+    def _plan(self, record: Record, stored: _Spelled) -> _Plan:
+        workload = Workload(record.key, self._registry, self._release)
+        try:
+            spellings = self._spellings(record, stored, workload)
+        except _LeftOut as left_out:
+            return _Plan(workload, (), left_out.finding)
+        return _Plan(workload, spellings, self._change(stored, spellings, workload))
+
+    def _spellings(
+        self, record: Record, stored: _Spelled, workload: Workload
+    ) -> tuple[_Spelled, ...]:
+        unrepaired = None if workload.reading.repair else workload.malformed()
+        if broken := unrepaired or workload.impossible():
+            raise _LeftOut(broken)
+        target = target_for(parse_target(record.target), self._release)
+        if not self._release.reads_format_01:
+            return tuple(_Spelled(target, key, None) for key in self._keys(record, workload))
+        is_found = self._registry.finds(record, self._release)
+        if is_found and (workload.reading.template is None or not self._every_spelling):
+            return (stored,)
+        target = target if record.legacy_key is None else record.target
+        spellings = [self._in_format_01(target, key) for key in self._keys(record, workload)]
+        return tuple(stored if new.legacy_key == stored.legacy_key else new for new in spellings)
+
+    def _keys(self, record: Record, workload: Workload) -> tuple[Key, ...]:
+        registry, release, reading = self._registry, self._release, workload.reading
+        if reading.arguments is None:
+            if record.legacy_key and any(legacy.unflatten(v) is not v for v in record.key):
+                message = f"no format 0.2 template is known for {record.template} on this target"
+                raise _LeftOut(Finding("legacy_format", "error", message))
+            return (record.key,)
+        target_keys = None if self._every_spelling else parse_target(record.target).keys
+        keys = registry.spell(reading.signature, release, target_keys)
+        if not keys:
+            raise _LeftOut(workload.unspellable())
+        if self._every_spelling:
+            # A model that was not built through Relay's Python API may ask in shorthand.
+            in_short = not release.reads_format_01 and registry.finds(record, release)
+            return (*keys, record.key) if in_short and record.key not in keys else keys
+        asking = registry.asking_revision(record.key, reading, release, target_keys)
+        return (record.key,) if asking and not asking.rare and record.key in keys else keys[:1]
+
+    def _in_format_01(self, target: str, key: Key) -> _Spelled:
+        if self._registry.template(key[0]) is None:
+            return _Spelled(target, key, legacy.flatten(key))
+        workload, ancestor = legacy.downgrade(key, self._release), legacy.ancestor_of(key[0])
+        backends = legacy.backends(parse_target(target))
+        # Format 0.1 leaves the template to the target, which may choose another.
+        if (
+            workload
+            and ancestor
+            and legacy.upgrade(workload, backends, ancestor.template_key) == key
+        ):
+            return _Spelled(target, key, workload)
+        message = f"TVM {self._release} does not use {key[0]} for this workload on this target"
+        raise _LeftOut(Finding("stale_signature", "error", message))
+
+    def _change(
+        self, stored: _Spelled, spellings: tuple[_Spelled, ...], workload: Workload
+    ) -> Finding | None:
+        new = next((spelling for spelling in spellings if spelling != stored), None)
+        if new is None:
+            return None
+        changes = []
+        fields = self._registry.key_differences(stored.key, new.key)
+        if (stored.legacy_key is None) != (new.legacy_key is None):
+            changes.append(f"converted to format {'0.2' if new.legacy_key is None else '0.1'}")
+        if flaw := workload.reading.flaw:
+            changes.append(f"repaired, since {flaw}")
+        elif fields:
+            changed = explain.what_changed(self._registry, stored.key, new.key, self._release)
+            changes.append(f"{stored.key[0]} rekeyed: {changed}")
+        if new.target != stored.target:
+            changes.append(_target_change(stored.target, new.target))
+            fields += (FieldDifference("target", stored.target, new.target),)
+        return Finding("migrated", "info", "; ".join(changes) or "workload rewritten", None, fields)
+
+
+def _target_change(stored: str, new: str) -> str:
+    kept = parse_target(new).options
+    dropped = [f"-{name}" for name in parse_target(stored).options if name not in kept]
+    return f"dropped {', '.join(dropped)} from the target" if dropped else "target respelled"

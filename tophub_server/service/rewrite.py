@@ -1,0 +1,48 @@
+"""Logs rewritten for one TVM release: `migrate`, `pull --for-tvm` and the channel."""
+
+import codecs
+from collections.abc import Iterable
+
+from tophub_server.core.findings import Finding
+from tophub_server.core.migrate import migrate
+from tophub_server.core.records import Record
+from tophub_server.core.registry import Registry, Release
+from tophub_server.formats import autotvm, autotvm01, log, text
+
+
+def rewrite(
+    records: Iterable[Record], registry: Registry, release: Release, *, every_spelling: bool
+) -> tuple[list[bytes], list[Finding]]:
+    """The lines of a log for `release`, each with its ending. Raises `BadInput` unless AutoTVM."""
+    migrated, findings = migrate(records, registry, release, every_spelling=every_spelling)
+    return [_line(record) for record in migrated], findings
+
+
+def rewrite_file(
+    chunks: Iterable[bytes], registry: Registry, release: Release
+) -> tuple[list[bytes], list[Finding]]:
+    """Like `rewrite`, keeping the file's comments where they stand.
+
+    Blank and unreadable lines are left out, since either stops TVM's loader.
+    """
+    content = list(text.unpacked(chunks))
+    reader = log.Reader()
+    migrated, findings = migrate(reader.records(content), registry, release)
+    numbered = [*_comments(content), *((record.line, _line(record)) for record in migrated)]
+    numbered.sort(key=lambda item: item[0])
+    findings = sorted([*findings, *reader.findings], key=lambda finding: finding.line or 0)
+    return [line for _, line in numbered], findings
+
+
+def _line(record: Record) -> bytes:
+    encode = autotvm.encode if record.legacy_key is None else autotvm01.encode
+    return (record.text or encode(record)) + b"\n"
+
+
+def _comments(content: Iterable[bytes]) -> Iterable[tuple[int, bytes]]:
+    lines = (line for block, _ in text.line_blocks(content) for line in block)
+    for number, line in enumerate(lines, 1):
+        comment = line.removeprefix(codecs.BOM_UTF8).lstrip().rstrip(b"\r\n")
+        if comment.startswith(b"#"):
+            # TVM reads a log as UTF-8, comments included.
+            yield number, comment.decode(errors="replace").encode() + b"\n"
