@@ -1,0 +1,70 @@
+"""The `current` engine for CPU records: build the template on today's TVM, run it, compare."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import tvm
+
+from tophub_server.core.operators import Convolution
+from tophub_server.core.verdicts import Verdict
+from tophub_server.kernels.bounds import out_of_bounds
+from tophub_server.kernels.cpu import TEMPLATES
+from tophub_server.kernels.cpu.kernel import Kernel, Unimplemented
+from tophub_server.validation.case import Case
+from tophub_server.validation.compare import compare_convolution, convolution_inputs
+from tophub_server.validation.engines.cpu.compiler import CompileError, cross_compile
+from tophub_server.validation.engines.cpu.machines import Local, Machine, Remote, Unavailable
+from tophub_server.validation.engines.cpu.runs import KernelCrashed, run, unscheduled_seconds
+from tophub_server.validation.processors import Plan, plan_run
+from tophub_server.validation.references import Array, convolve
+
+
+def validate(case: Case) -> Verdict:
+    name = case.signature.template
+    if name not in TEMPLATES:
+        return Verdict("unsupported", None, f"this engine has no {name}; try --engine legacy")
+    try:
+        kernel = TEMPLATES[name](Convolution.of(case.signature), case.record.config)
+    except Unimplemented as lack:
+        return Verdict("unsupported", None, f"this engine's {name} does not cover {lack}")
+    verdict = judge(kernel, case)
+    listing = {"listing": kernel.function.script()} if case.options.listing else {}
+    return replace(verdict, metrics=verdict.metrics | listing, tvm_version=tvm.__version__)
+
+
+def judge(kernel: Kernel, case: Case) -> Verdict:
+    if faults := out_of_bounds(kernel.function):
+        return Verdict("illegal", "static", f"the kernel leaves its buffers: {'; '.join(faults)}")
+    try:
+        machine = Remote(case.options.rpc) if case.options.rpc else Local()
+        plan = plan_run(case.target, machine.processor(case.target), case.options.model)
+        notes = [plan.why, *([] if plan.is_own_build else [cross_compile(kernel, case.target)])]
+        verdict = _run(kernel, machine, plan, case.options.seed)
+    except Unavailable as error:
+        return Verdict("unsupported", None, str(error))
+    except CompileError as error:
+        return Verdict("illegal", "compiled", str(error))
+    return replace(verdict, reason="; ".join([verdict.reason, *notes]), device=plan.device)
+
+
+def _run(kernel: Kernel, machine: Machine, plan: Plan, seed: int) -> Verdict:
+    data, weights, expected = _problem(kernel.conv, seed)
+    try:
+        result = run(kernel, data, weights, machine, plan)
+    except KernelCrashed as error:
+        return Verdict("crashed", plan.evidence, str(error))
+    comparison = compare_convolution(kernel.conv, result.output, expected, kernel.rounding)
+    if result.damage or not comparison.ok:
+        reason = "; ".join([*result.damage, *([] if comparison.ok else [comparison.reason])])
+        return Verdict("wrong_result", plan.evidence, reason, comparison.metrics)
+    times = {
+        "time_s": result.seconds,
+        "unscheduled_time_s": unscheduled_seconds(kernel.conv, data, weights, machine, plan),
+    }
+    return Verdict("correct", plan.evidence, comparison.reason, comparison.metrics | times)
+
+
+@lru_cache(maxsize=2)
+def _problem(conv: Convolution, seed: int) -> tuple[Array, Array, Array]:
+    data, weights = convolution_inputs(conv, seed)
+    return data, weights, convolve(conv, data, weights)

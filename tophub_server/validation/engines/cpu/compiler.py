@@ -1,0 +1,66 @@
+"""Compiling a kernel with TVM's LLVM, for this machine or another."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import te
+
+from tophub_server.core.targets import Target
+from tophub_server.kernels.cpu.kernel import Kernel
+from tophub_server.validation.legacy_child.channel import summary
+from tophub_server.validation.processors import Options, own_options
+
+
+class CompileError(Exception):
+    """LLVM knows the target, but cannot compile this kernel for it."""
+
+
+def llvm_target(options: Options) -> Any:
+    values = {name: value.split(",") if name == "mattr" else value for name, value in options}
+    return tvm.target.Target({"kind": "llvm", "keys": ["cpu"], **values})
+
+
+def build(function: Any, options: Options) -> Any:
+    # We make the arguments ourselves, so the code that checks them would only cost time to build.
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        return tvm.tirx.build(function, llvm_target(options))
+
+
+def object_code(module: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        module.write_to_file(str(path))
+        return path.read_bytes()
+
+
+def cross_compile(kernel: Kernel, target: Target) -> str:
+    """Generate machine code for the record's own target, and say so in a clause."""
+    options = own_options(target)
+    name = " ".join(value for _, value in options)
+    if not options:
+        return "its target names no triple to compile for"
+    if not is_known(options):
+        return f"not compiled for {name}, which this LLVM does not know"
+    try:
+        object_code(build(kernel.function, options))
+    except RuntimeError as error:
+        raise CompileError(f"it does not compile for {name}: {summary(error)}") from None
+    return f"also compiled for {name}"
+
+
+@cache
+def is_known(options: Options) -> bool:
+    """Whether the simplest of functions compiles, so that another's failure is its own."""
+    named = dict(options)
+    triple = named.get("mtriple") or tvm.target.codegen.llvm_get_system_triple()
+    try:
+        # TVM would put `generic` in the place of a processor that it does not know.
+        if "mcpu" in named and not tvm.target.codegen.llvm_is_valid_cpu(named["mcpu"], triple):
+            return False
+        object_code(build(te.create_prim_func([te.compute((1,), lambda i: i)]), options))
+    except (RuntimeError, ValueError):
+        return False
+    return True
