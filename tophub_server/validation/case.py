@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
 from tophub_server.core.signatures import Signature
 from tophub_server.core.targets import Target
@@ -16,6 +17,16 @@ class Options:
     """Put the generated program into the verdict's metrics, as `listing`."""
     vta_config: str | None = None
     """The text of a `vta_config.json` that overrides the target's model."""
+    model: str | None = None
+    """The operator's word that this machine, or the RPC server, is the target model so named."""
+    python: str | None = None
+    """The interpreter of the user's own TVM. If set, the `legacy` engine does the work."""
+
+    def __post_init__(self) -> None:
+        if self.seed < 0:
+            raise BadInput(f"the seed must not be negative, and is {self.seed}")
+        if self.rpc is not None:
+            rpc_address(self.rpc)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,3 +37,10 @@ class Case:
     options: Options = Options()
     module: bytes | None = None
     """The workload line of a MetaSchedule record."""
+
+
+def rpc_address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65_536):
+        raise BadInput(f"{text!r} is no RPC address; write HOST:PORT, such as 127.0.0.1:9090")
+    return host.strip("[]"), int(port)

@@ -20,10 +20,12 @@ _HALF_WIDTH = ("float16", "bfloat16")
 
 # Summed one by one, n products of our inputs gather a rounding error whose standard deviation is
 # about 0.09 × n × epsilon. This allows for its long tail over millions of outputs.
-_MARGIN = 4.0
+_MARGIN = 8.0
 
 # Up to this length, float16 holds every partial sum of our 16-bit inputs exactly.
 _EXACT_FLOAT16_TERMS = 16_384
+# Up to this length, float32 rounds by far less than one tap, even in Winograd's algorithm.
+_PRECISE_FLOAT32_TERMS = 131_072
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +72,16 @@ def compare_products(actual: Array, expected: Array, terms: int, slack: float = 
 
     `slack` widens the tolerance for an algorithm that rounds more, such as Winograd's.
     """
-    tolerance = _MARGIN * _epsilon(actual) * terms
-    if actual.dtype.name == "float16" and terms <= _EXACT_FLOAT16_TERMS and slack == 1:
-        tolerance = min(tolerance, SMALLEST_PRODUCT / 2)
-    return _judge(actual, expected, tolerance * slack)
+    tolerance = _MARGIN * _epsilon(actual) * terms * slack
+    if actual.dtype.name not in _HALF_WIDTH:
+        sees_one_tap = terms <= _PRECISE_FLOAT32_TERMS
+    else:
+        sees_one_tap = (
+            actual.dtype.name == "float16" and terms <= _EXACT_FLOAT16_TERMS and slack == 1
+        )
+    # Where rounding can outweigh one tap, it still cannot reach half of a typical sum.
+    ceiling = SMALLEST_PRODUCT / 2 if sees_one_tap else 0.3 * math.sqrt(terms)
+    return _judge(actual, expected, min(tolerance, ceiling))
 
 
 def compare_convolution(
@@ -95,7 +103,7 @@ def compare(actual: Array, expected: Array, terms: int = 1, slack: float = 1.0) 
     """
     sizes = np.abs(expected[np.isfinite(expected)].astype("float64"))
     largest, typical = (sizes.max(), math.sqrt(np.mean(sizes**2))) if sizes.size else (0.0, 0.0)
-    scale = float(largest) + math.sqrt(terms) * typical
+    scale = (float(largest) + math.sqrt(terms) * typical) / 2
     return _judge(actual, expected, _MARGIN * _epsilon(actual) * scale * slack)
 
 

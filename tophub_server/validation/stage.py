@@ -16,13 +16,13 @@ def running(evidence: Evidence) -> Iterator[None]:
     A crash inside is the kernel's. One outside may be ours or the compiler's, so its verdict
     carries no evidence and refutes nothing.
     """
-    _announce(evidence)
+    announce(evidence)
     try:
         yield
     finally:
-        _announce(None)
+        announce(None)
 
 
-def _announce(evidence: Evidence | None) -> None:
+def announce(evidence: Evidence | None) -> None:
     for listener in listeners:
         listener(evidence)

@@ -1,0 +1,129 @@
+"""The `legacy` engine: the user's own TVM builds a record with its own template, and runs it.
+
+That happens in `legacy_child`, under the user's interpreter. The inputs, the reference and the
+verdict are made here, so that they owe nothing to that TVM.
+"""
+
+import math
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tophub_server.core.errors import BadInput
+from tophub_server.core.keys import Key, is_tensor
+from tophub_server.core.operators import Tensor
+from tophub_server.core.registry import BUILTIN, parse_release
+from tophub_server.core.verdicts import Verdict
+from tophub_server.validation.case import Case
+from tophub_server.validation.compare import Comparison, compare, compare_products, seeded_inputs
+from tophub_server.validation.engines.legacy.expected import expected_output, sum_length
+from tophub_server.validation.engines.legacy.interpreter import Interpreter, Refused, lack
+from tophub_server.validation.engines.legacy.places import Place, on_this_cpu, place_for
+from tophub_server.validation.references import Array
+
+WINOGRAD_SLACK = 30.0
+MAX_UNSCHEDULED_PRODUCTS = 10**10
+
+_interpreter = cache(Interpreter)
+
+
+def validate(case: Case) -> Verdict:
+    assert case.options.python, "only a case that names an interpreter is sent here"
+    tvm = _interpreter(case.options.python)
+    version = place = None
+    try:
+        version = tvm.ask("version")["version"]
+        key = _key_for(case, version)
+        place = place_for(case, tvm)
+        with tempfile.TemporaryDirectory() as folder:
+            verdict = _Trial(case, key, place, tvm, Path(folder)).judge()
+    except Refused as refused:
+        verdict = refused.verdict
+    return replace(verdict, engine="legacy", tvm_version=version, device=place and place.device)
+
+
+def _key_for(case: Case, version: str) -> Key:
+    """The operator as this TVM spells it, which its template's parameters follow."""
+    try:
+        release = parse_release(version)
+    except BadInput as error:
+        raise lack(f"the legacy engine needs TVM 0.7 to 0.19: {error}") from None
+    if release.reads_format_01:
+        raise lack(f"the legacy engine needs TVM 0.7 to 0.19, and this is {version}")
+    keys = BUILTIN.spell(case.signature, release)
+    if not keys:
+        raise lack(f"TVM {release} has no key for this use of {case.signature.template}")
+    return case.record.key if case.record.key in keys else keys[0]
+
+
+class _Trial:
+    """One record's run, with the folder through which its arrays travel."""
+
+    def __init__(self, case: Case, key: Key, place: Place, tvm: Interpreter, folder: Path) -> None:
+        self._case, self._key, self._place, self._tvm, self._folder = case, key, place, tvm, folder
+        self._template = BUILTIN.templates[case.signature.template]
+        self._metrics: dict[str, Any] = {}
+
+    def judge(self) -> Verdict:
+        place, inputs = self._place, self._write_inputs()
+        self._ask("run", place, folder=str(self._folder), listing=self._case.options.listing)
+        output = np.load(self._folder / "output.npy")
+        comparison = self._compare(inputs, output)
+        self._metrics |= comparison.metrics
+        if comparison.ok and place.kind != "ext_dev":
+            # The verdict stands, with or without its times.
+            with suppress(Refused):
+                self._time(output)
+        outcome = "correct" if comparison.ok else "wrong_result"
+        return Verdict(outcome, place.evidence, f"{comparison.reason}; {place.why}", self._metrics)
+
+    def _ask(self, do: str, place: Place, **arguments: Any) -> None:
+        knobs = self._case.record.config.knobs
+        task = {"key": self._key, "knobs": knobs, "own_target": place.own_target}
+        self._metrics |= self._tvm.ask(do, task=task, place=asdict(place), **arguments)
+
+    def _write_inputs(self) -> dict[str, Array]:
+        arguments = BUILTIN.read(self._key).arguments or {}
+        tensors = {name: Tensor.of(value) for name, value in arguments.items() if is_tensor(value)}
+        out_dtype = self._case.signature["out_dtype"]
+        arrays = seeded_inputs(list(tensors.values()), self._case.options.seed, out_dtype)
+        for index, array in enumerate(arrays):
+            np.save(self._folder / f"input{index}.npy", array)
+        return dict(zip(tensors, arrays, strict=True))
+
+    def _compare(self, inputs: dict[str, Array], output: Array) -> Comparison:
+        template, signature = self._template, self._case.signature
+        slack = WINOGRAD_SLACK if "winograd" in template.name else 1.0
+        terms = sum_length(template, signature, output)
+        expected = expected_output(template, signature, inputs, output)
+        if expected is not None:
+            return compare_products(output, expected, terms, slack)
+        comparison = compare(output, self._unscheduled_output(), terms, slack)
+        note = "the reference is the template's own computation, unscheduled"
+        return replace(comparison, reason=f"{comparison.reason}; {note}")
+
+    def _unscheduled_output(self) -> Array:
+        on_cpu = self._place.kind == "cpu"
+        place = self._place if on_cpu else on_this_cpu(self._place)
+        try:
+            self._ask("run_unscheduled", place, folder=str(self._folder))
+        except Refused as refused:
+            raise lack(f"it ran, but no reference could be made: {refused}") from None
+        if not on_cpu:
+            del self._metrics["unscheduled_time_s"]
+        output: Array = np.load(self._folder / "unscheduled.npy")
+        return output
+
+    def _time(self, output: Array) -> None:
+        self._ask("time", self._place)
+        if self._place.kind != "cpu" or "unscheduled_time_s" in self._metrics:
+            return
+        self._metrics["unscheduled_time_s"] = None
+        terms = sum_length(self._template, self._case.signature, output)
+        if math.prod(output.shape) * terms <= MAX_UNSCHEDULED_PRODUCTS:
+            self._ask("run_unscheduled", self._place, folder=str(self._folder))

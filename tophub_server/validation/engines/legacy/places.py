@@ -1,0 +1,101 @@
+"""Where a record runs, what is built for that, and what such a run is evidence of."""
+
+import platform
+import re
+import shlex
+from dataclasses import dataclass, replace
+
+from tophub_server.core.targets import Target
+from tophub_server.core.verdicts import Evidence
+from tophub_server.validation.case import Case, rpc_address
+from tophub_server.validation.engines.legacy.interpreter import Interpreter, lack
+from tophub_server.validation.engines.cpu.processors import Processor, plan_run
+from tophub_server.validation.triage import backend_of
+
+_VTA_HARDWARE = re.compile(r"\d+x\d+_i\d+w\d+a\d+(_\d+){4}$")
+_VTA_SIMULATORS = ("sim", "tsim")
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    kind: str
+    """TVM's name for the kind of device."""
+    target: str
+    own_target: str
+    """The record's target, for telling its faults from those of running it elsewhere."""
+    evidence: Evidence
+    device: str
+    why: str
+    """A clause for the verdict."""
+    rpc: tuple[str, int] | None
+    host: str | None = None
+
+
+def place_for(case: Case, tvm: Interpreter) -> Place:
+    rpc = rpc_address(case.options.rpc) if case.options.rpc else None
+    backend = backend_of(case.signature.template, case.target)
+    return {"cpu": _cpu, "cuda": _gpu, "vta": _vta}[backend](case, tvm, rpc)
+
+
+def on_this_cpu(place: Place) -> Place:
+    """Where to run the unscheduled form of a program that was meant for a GPU."""
+    return replace(place, kind="cpu", target="llvm", rpc=None, host=None)
+
+
+def _cpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
+    target = case.target
+    if target.kind not in ("llvm", "c"):
+        raise lack(f"the legacy engine does not run {target.kind} targets")
+    found = tvm.ask("processor", rpc=rpc)
+    # A board cannot say what it is, but will refuse the code of another architecture.
+    triple = found["triple"] or target.options.get("mtriple") or _local_triple(tvm)
+    features = None if found["features"] is None else frozenset(found["features"])
+    processor = Processor(found["name"], triple, found["cpu"], features)
+    plan = plan_run(target, processor, case.options.model)
+    text = _text("llvm", target, dict(plan.options))
+    return Place("cpu", text, _own(target), plan.evidence, plan.device, plan.why, rpc)
+
+
+def _gpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
+    target = case.target
+    found = tvm.ask("gpu", rpc=rpc, kind=target.kind)
+    changes: dict[str, str | None] = dict.fromkeys([*target.retired, "host"])
+    if target.kind == "cuda":
+        changes["arch"] = "sm_" + found["version"].replace(".", "")
+    triple = tvm.ask("processor", rpc=rpc)["triple"]
+    host = f"llvm -mtriple={shlex.quote(triple)}" if triple else target.options.get("host", "llvm")
+    name, text = found["name"], target.edited(changes)
+    return Place(target.kind, text, _own(target), "device", name, f"ran on {name}", rpc, host)
+
+
+def _vta(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
+    found = tvm.ask("vta")
+    name = f"{found['board']}_{found['hardware']}"
+    wanted = _VTA_HARDWARE.search(case.target.model)
+    if wanted is None or wanted[0] != found["hardware"]:
+        raise lack(
+            f"this VTA is configured as {name}, and the record is for {case.target.model}; "
+            "point VTA_HW_PATH at that configuration"
+        )
+    simulated = found["board"] in _VTA_SIMULATORS
+    if not simulated and rpc is None and platform.machine() == "x86_64":
+        raise lack(f"this VTA is configured for the board {found['board']}; name it with --rpc")
+    # With the stored order of keys, `cpu` first, TVM would choose x86's code for VTA's.
+    text = f"ext_dev -device=vta -keys=vta,cpu -model={name}"
+    evidence: Evidence = "simulated" if simulated else "device"
+    why = "ran on VTA's own simulator" if simulated else f"ran on the board {found['board']}"
+    return Place("ext_dev", text, text, evidence, name, why, rpc, found["host"])
+
+
+def _local_triple(tvm: Interpreter) -> str:
+    return str(tvm.ask("processor", rpc=None)["triple"])
+
+
+def _own(target: Target) -> str:
+    return target.edited(dict.fromkeys(target.retired))
+
+
+def _text(kind: str, target: Target, options: dict[str, str]) -> str:
+    """Templates look at the keys and the model, so those stay whatever the code is built for."""
+    options = {"keys": ",".join(target.keys), "model": target.model, **options}
+    return " ".join([kind, *(f"-{name}={shlex.quote(value)}" for name, value in options.items())])

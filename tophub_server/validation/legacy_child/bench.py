@@ -1,0 +1,223 @@
+"""Builds, runs and times one record after another. Arrays travel as files in a shared folder."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+import tvm
+
+from .channel import Channel, summary
+from .failures import Failure, Lack
+from .machines import Argument, Machine
+from .programs import Program, Task, launches
+
+_TIMING_SECONDS = 0.05
+_MAX_REPEATS = 10
+# NaN as any float, so a read beside an input spoils the result. NaN would hide an addition,
+# so the output has another guard.
+_INPUT_GUARD, _OUTPUT_GUARD = 0xFF, 0xA5
+
+_SUBEXPRESSIONS = "tir.CommonSubexprElimTIR"
+_LAUNCH_ERRORS = (
+    "LAUNCH_OUT_OF_RESOURCES",
+    "CUDA_ERROR_INVALID_VALUE",
+    "CL_INVALID_WORK_GROUP_SIZE",
+    "CL_INVALID_WORK_ITEM_SIZE",
+)
+_ACCESS_ERRORS = ("ILLEGAL_ADDRESS", "illegal memory access", "misaligned address")
+
+
+class Bench:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._last_build: tuple[str, Any, Any] | None = None
+
+    def version(self) -> dict[str, Any]:
+        return {"version": tvm.__version__}
+
+    def processor(self, rpc: Any) -> dict[str, Any]:
+        if not tvm.get_global_func("target.build.llvm", allow_missing=True):
+            raise Lack(f"this TVM {tvm.__version__} was built without LLVM")
+        return Machine(rpc, "cpu").processor()
+
+    def gpu(self, rpc: Any, kind: str) -> dict[str, Any]:
+        if not tvm.get_global_func(f"target.build.{kind}", allow_missing=True):
+            raise Lack(f"this TVM {tvm.__version__} was built without {kind}")
+        machine = Machine(rpc, kind)
+        if not machine.device.exist:
+            raise Lack(f"this TVM {tvm.__version__} finds no {kind} device on {machine.name}")
+        device = machine.device
+        return {"name": str(device.device_name), "version": str(device.compute_version)}
+
+    def vta(self) -> dict[str, Any]:
+        try:
+            import vta
+
+            environment = vta.get_env()
+        except Exception as error:
+            raise Lack(f"this TVM {tvm.__version__} has no VTA ({summary(error)})") from None
+        return {
+            "board": environment.TARGET,
+            "hardware": environment.BITSTREAM,
+            "host": environment.target_host,
+        }
+
+    def run(self, task: Any, place: Any, folder: str, listing: bool) -> dict[str, Any]:
+        """Run the program that a model would contain, and save its output."""
+        program, module = self._build(Task(**task), _target(place), tuning=False)
+        metrics: dict[str, Any] = {"listing": str(program.module)} if listing else {}
+        if place["kind"] not in ("cpu", "ext_dev"):
+            metrics["kernels"] = launches(program)
+        try:
+            metrics.update(self._execute(module, program, place, Path(folder)))
+        except Failure as failure:
+            failure.metrics.update(metrics)
+            raise
+        return metrics
+
+    def run_unscheduled(self, task: Any, place: Any, folder: str) -> dict[str, Any]:
+        """Run the template's computation with no schedule, on a CPU, and save its output."""
+        program = Task(**task).lower_unscheduled(_target(place))
+        machine = Machine(place["rpc"], "cpu")
+        module = machine.load(tvm.build(program.module, target=_target(place)))
+        arguments = _arguments(program, machine, Path(folder))
+        seconds = _seconds(module, machine, arguments)
+        np.save(Path(folder, "unscheduled.npy"), arguments[-1].read())
+        return {"unscheduled_time_s": seconds}
+
+    def time(self, task: Any, place: Any) -> dict[str, Any]:
+        """Time the program that AutoTVM timed."""
+        program, module = self._build(Task(**task), _target(place), tuning=True)
+        machine = Machine(place["rpc"], place["kind"])
+        module = machine.load(module)
+        arguments = [
+            Argument(np.ones(_shape(tensor), str(tensor.dtype)), machine, _INPUT_GUARD)
+            for tensor in (*program.inputs, program.output)
+        ]
+        return {"time_s": _seconds(module, machine, arguments)}
+
+    def _build(self, task: Task, target: Any, tuning: bool) -> tuple[Program, Any]:
+        cause = ""
+        for passes in _pass_contexts(task):
+            with passes:
+                program = task.lower(target, tuning)
+                try:
+                    return program, self._compile(program, target)
+                except Exception as error:
+                    cause = summary(error)
+        raise Lack(f"{task.name} lowers, but this TVM cannot compile it: {cause}")
+
+    def _compile(self, program: Program, target: Any) -> Any:
+        """Most templates give the same program whether or not they are being tuned."""
+        if self._last_build:
+            last_target, lowered, module = self._last_build
+            if last_target == str(target) and tvm.ir.structural_equal(lowered, program.module):
+                return module
+        module = tvm.build(program.module, target=target)
+        self._last_build = str(target), program.module, module
+        return module
+
+    def _execute(self, module: Any, program: Program, place: Any, folder: Path) -> dict[str, Any]:
+        machine = Machine(place["rpc"], place["kind"])
+        counters = _start_vta(machine) if machine.kind == "ext_dev" else None
+        # Fetching the function is what makes LLVM generate its code, which is no part of the run.
+        kernel = machine.load(module)["kernel"]
+        arguments = _arguments(program, machine, folder)
+        try:
+            with self._running(place["evidence"]):
+                kernel(*(argument.tensor for argument in arguments))
+                machine.device.sync()
+                output = arguments[-1].read()
+        except RuntimeError as error:
+            raise _run_failure(error, machine, place["evidence"]) from None
+        if not all(argument.is_intact() for argument in arguments):
+            raise Failure("wrong_result", place["evidence"], "the kernel wrote outside its buffers")
+        np.save(folder / "output.npy", output)
+        return json.loads(counters()) if counters else {}
+
+    @contextmanager
+    def _running(self, evidence: str) -> Iterator[None]:
+        self._channel.running(evidence)
+        try:
+            yield
+        finally:
+            self._channel.running(None)
+
+
+def _target(place: Any) -> Any:
+    if place["host"]:
+        return tvm.target.Target(place["target"], place["host"])
+    return tvm.target.Target(place["target"])
+
+
+def _pass_contexts(task: Task) -> Iterator[Any]:
+    """The settings to build under, in the order to try them."""
+    if task.is_vta:
+        import vta
+
+        # VTA's passes match patterns that this one breaks up. VTA's own tests turn it off too.
+        yield vta.build_config(disabled_pass={_SUBEXPRESSIONS})
+    else:
+        yield tvm.transform.PassContext()
+        # A new LLVM refuses the debug information that TVM emits for a shared vector value.
+        yield tvm.transform.PassContext(disabled_pass={_SUBEXPRESSIONS})
+
+
+def _start_vta(machine: Machine) -> Any:
+    """Clear the simulator's counters, and return the function that reads them. A board has none."""
+    if machine.session is None:
+        from vta.testing import simulator
+
+        if not simulator.enabled():
+            raise Lack("this TVM has no VTA simulator; name a board with --rpc")
+    clear = machine.function("vta.simulator.profiler_clear")
+    if clear:
+        clear()
+    return machine.function("vta.simulator.profiler_status")
+
+
+def _shape(tensor: Any) -> list[int]:
+    return [int(extent) for extent in tensor.shape]
+
+
+def _arguments(program: Program, machine: Machine, folder: Path) -> list[Argument]:
+    inputs = [np.load(folder / f"{name}.npy") for name in program.input_names]
+    dtype = np.dtype(str(program.output.dtype))
+    # A cell that is never written keeps a value that no reference has: NaN, or -1.
+    blank = np.full(_shape(program.output), np.nan if dtype.kind == "f" else -1).astype(dtype)
+    arguments = [Argument(array, machine, _INPUT_GUARD) for array in inputs]
+    return [*arguments, Argument(blank, machine, _OUTPUT_GUARD)]
+
+
+def _seconds(module: Any, machine: Machine, arguments: list[Argument]) -> float:
+    """One run of a slow program. A short one is mostly cold caches, so it is run again."""
+    kernel, tensors = module["kernel"], [argument.tensor for argument in arguments]
+    started = time.perf_counter()
+    kernel(*tensors)
+    machine.device.sync()
+    first = time.perf_counter() - started
+    if first >= _TIMING_SECONDS and machine.session is None:
+        return first
+    repeats = min(_MAX_REPEATS, math.ceil(_TIMING_SECONDS / first))
+    timer = module.time_evaluator("kernel", machine.device, number=1, repeat=repeats)
+    return float(min(timer(*tensors).results))
+
+
+def _run_failure(error: RuntimeError, machine: Machine, evidence: str) -> Failure:
+    text, reason = str(error), f"the kernel failed as it ran: {summary(error)}"
+    if machine.kind == "ext_dev" and "runtime.cc" in text:
+        return Failure("illegal", evidence, f"VTA's runtime refuses it: {summary(error)}")
+    if any(sign in text for sign in _LAUNCH_ERRORS):
+        refusal = Failure("illegal", evidence, f"the device refuses the launch: {summary(error)}")
+        refusal.metrics["device_limit"] = True
+        return refusal
+    if any(sign in text for sign in _ACCESS_ERRORS):
+        return Failure("crashed", evidence, reason)
+    # A lost connection or a full device looks no different from a crash, so this proves nothing.
+    return Failure("crashed", None, reason)

@@ -1,0 +1,151 @@
+"""Turns a key and a config into a program, with TVM's own template."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Iterator, NamedTuple
+
+import tvm
+from tvm import autotvm, te, topi
+from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
+from tvm.autotvm.task.task import TASK_TABLE
+
+from .channel import summary
+from .failures import Failure, Lack
+
+
+class Program(NamedTuple):
+    module: Any
+    """Lowered. Its one function takes the inputs, then the output."""
+    inputs: list[Any]
+    output: Any
+
+    @property
+    def input_names(self) -> list[str]:
+        return [str(tensor.op.name) for tensor in self.inputs]
+
+
+class Task:
+    """One record. A tensor is named by its place among the key's tensors: `input0`, `input1`."""
+
+    def __init__(self, key: list[Any], knobs: list[Any], own_target: str) -> None:
+        self.name, self._arguments = key[0], _frozen(key[1:])
+        self._knobs = knobs
+        self._own_target = own_target
+        self.is_vta = self.name.endswith(".vta")
+        if self.name not in TASK_TABLE:
+            raise Lack(f"TVM {tvm.__version__} has no template {self.name}")
+
+    def lower(self, target: Any, tuning: bool = False) -> Program:
+        """With `tuning`, the program that AutoTVM timed, which takes its weights ready packed."""
+        try:
+            return self._lower(target, self._config(), tuning)
+        except Exception as error:
+            raise self._blame(error) from None
+
+    def lower_unscheduled(self, target: Any) -> Program:
+        with target, autotvm.task.ApplyConfig(self._config()):
+            output = self._compute()
+            return _lowered(te.create_schedule(output.op), output)
+
+    def _config(self) -> Any:
+        document = {"index": 0, "code_hash": None, "entity": self._knobs}
+        return ConfigEntity.from_json_dict(document)
+
+    def _compute(self) -> Any:
+        arguments, tensors = list(self._arguments), 0
+        for place, value in enumerate(arguments):
+            if isinstance(value, tuple) and value[:1] == ("TENSOR",):
+                arguments[place] = te.placeholder(value[1], value[2], f"input{tensors}")
+                tensors += 1
+        output = TASK_TABLE[self.name].fcompute(*arguments)
+        return _requantized(output) if self.is_vta else output
+
+    def _lower(self, target: Any, config: Any, tuning: bool = False) -> Program:
+        with target, autotvm.task.ApplyConfig(config), _tuning(tuning):
+            output = self._compute()
+            return _lowered(TASK_TABLE[self.name].fschedule([output]), output)
+
+    def _blame(self, error: Exception) -> Failure:
+        """The record is at fault if it fails on its own target, where TVM's default does not."""
+        cause = f"it needs the knob {error}" if type(error) is KeyError else summary(error)
+        if self._lowers(self._config()):
+            return Lack(f"{self.name} builds for its own target, but not for this one: {cause}")
+        # VTA's templates say by assertion what the hardware cannot do, such as output padding.
+        refused = self.is_vta and type(error) is AssertionError
+        if not refused and not self._lowers(FallbackConfigEntity()):
+            return Lack(f"this TVM's {self.name} refuses the operator with any config: {cause}")
+        return Failure("illegal", "static", f"{self.name} cannot build this record: {cause}")
+
+    def _lowers(self, config: Any) -> bool:
+        try:
+            self._lower(tvm.target.Target(self._own_target), config)
+        except Exception:
+            return False
+        return True
+
+
+def launches(program: Program) -> list[dict[str, Any]]:
+    """The grid, block and shared memory of each GPU kernel."""
+    kernels: list[dict[str, Any]] = []
+
+    def find_kernel(node: Any) -> Any:
+        if node.attr_key != "thread_extent":
+            return None
+        kernel = {"grid": [1, 1, 1], "block": [1, 1, 1], "shared_bytes": 0}
+        tvm.tir.stmt_functor.post_order_visit(node, lambda inner: _measure(kernel, inner))
+        kernels.append(kernel)
+        return node
+
+    for function in program.module.functions.values():
+        tvm.tir.stmt_functor.ir_transform(function.body, find_kernel, None, ["tir.AttrStmt"])
+    return kernels
+
+
+def _measure(kernel: dict[str, Any], node: Any) -> None:
+    if isinstance(node, tvm.tir.AttrStmt) and node.attr_key == "thread_extent":
+        level, _, axis = node.node.thread_tag.partition(".")
+        kernel["grid" if level == "blockIdx" else "block"]["xyz".index(axis)] = int(node.value)
+    elif isinstance(node, tvm.tir.Allocate):
+        scope = getattr(node.buffer_var.type_annotation, "storage_scope", "")
+        if scope.startswith("shared"):
+            dtype = tvm.DataType(node.dtype)
+            cells = int(topi.utils.prod(node.extents))
+            kernel["shared_bytes"] += cells * dtype.bits * dtype.lanes // 8
+
+
+def _lowered(schedule: Any, output: Any) -> Program:
+    inputs = sorted(_placeholders(output, set()), key=lambda tensor: str(tensor.op.name))
+    return Program(tvm.lower(schedule, [*inputs, output], name="kernel"), inputs, output)
+
+
+def _placeholders(tensor: Any, seen: set[Any]) -> Iterator[Any]:
+    if tensor in seen:
+        return
+    seen.add(tensor)
+    if isinstance(tensor.op, te.PlaceholderOp):
+        yield tensor
+    for source in tensor.op.input_tensors:
+        yield from _placeholders(source, seen)
+
+
+def _requantized(sums: Any) -> Any:
+    """VTA's schedules need a shift, a clip and a cast after the operator, as they were tuned."""
+    shifted = topi.right_shift(sums, 8)
+    # VTA's ALU does one operation a stage, so the clip is two.
+    capped = te.compute(sums.shape, lambda *i: te.min(shifted(*i), 127), tag=topi.tag.ELEMWISE)
+    floored = te.compute(sums.shape, lambda *i: te.max(capped(*i), 0), tag=topi.tag.ELEMWISE)
+    return topi.cast(floored, "int8")
+
+
+@contextmanager
+def _tuning(tuning: bool) -> Iterator[None]:
+    autotvm.GLOBAL_SCOPE.in_tuning = tuning
+    try:
+        yield
+    finally:
+        autotvm.GLOBAL_SCOPE.in_tuning = False
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

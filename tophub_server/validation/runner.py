@@ -1,0 +1,192 @@
+"""Validates records in a pool of warm child processes. This process never imports TVM."""
+
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import psutil
+
+from tophub_server.core.records import Record
+from tophub_server.core.registry import BUILTIN, Registry
+from tophub_server.core.verdicts import Verdict
+from tophub_server.validation.case import Options
+from tophub_server.validation.journal import Journal, circumstances
+from tophub_server.validation.process import Child, ChildLost, Limits, TimedOut, clean_environment
+from tophub_server.validation.triage import Work, prepare, remarks
+
+DEFAULT_TIMEOUT = 300.0
+_CHILD = (sys.executable, "-P", "-m", "tophub_server.validation.child")
+
+
+class Stopped(Exception):
+    """The runner was closed, so the work in hand has no verdict."""
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    options: Options = field(default_factory=Options)
+    jobs: int | None = None
+    """Children at once; by default one for each core."""
+    timeout: float = DEFAULT_TIMEOUT
+    """Seconds for one record."""
+    memory_mib: int | None = None
+    """For one child; by default its share of the machine, and at least 4 GiB."""
+    journal: Path | None = None
+
+
+class Runner:
+    """Children start when needed and stay until `close`. Several threads may share a runner."""
+
+    def __init__(self, settings: Settings | None = None, registry: Registry = BUILTIN) -> None:
+        settings = settings or Settings()
+        self._options = settings.options
+        self._registry = registry
+        # An RPC server serves one session at a time, and the others would time out waiting.
+        self.jobs = 1 if settings.options.rpc else settings.jobs or core_count()
+        share = psutil.virtual_memory().total // 2**20 // self.jobs
+        self._limits = Limits(settings.timeout, settings.memory_mib or max(4096, share))
+        self._environment = _child_environment(self.jobs)
+        self._journal = settings.journal and Journal(
+            settings.journal, circumstances(settings.options.python, self._environment)
+        )
+        self._threads = ThreadPoolExecutor(self.jobs, "validate")
+        self._lock = threading.Lock()
+        self._idle: list[Child] = []
+        self._busy: set[Child] = set()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def validate(
+        self,
+        records: Sequence[Record],
+        modules: Mapping[bytes, bytes] | None = None,
+        progress: Callable[[Record, Verdict], None] = lambda record, verdict: None,
+    ) -> list[Verdict]:
+        """One verdict for each record, in order. `progress` gets each as soon as it is known."""
+        verdicts: dict[int, Verdict] = {}
+        waiting: dict[str, tuple[Work, list[int]]] = {}
+
+        def settle(index: int, verdict: Verdict) -> None:
+            record = records[index]
+            reason = "; ".join([verdict.reason, *remarks(record, self._registry)])
+            verdicts[index] = replace(verdict, line=record.line, reason=reason)
+            progress(record, verdicts[index])
+
+        for index, record in enumerate(records):
+            prepared = prepare(record, self._options, modules or {}, self._registry)
+            if isinstance(prepared, Verdict):
+                settle(index, prepared)
+            else:
+                waiting.setdefault(prepared.identity, (prepared, []))[1].append(index)
+
+        # Engines keep the last reference, so records of one operator should follow each other.
+        ordered = sorted(waiting.values(), key=lambda item: ascii(item[0].case.signature.fields))
+        with self._lock:
+            if self._closed:
+                raise Stopped
+            futures = {self._threads.submit(self._judge, work): at for work, at in ordered}
+        try:
+            for future in as_completed(futures):
+                for index in futures[future]:
+                    settle(index, future.result())
+        finally:
+            for future in futures:
+                future.cancel()
+        return [verdicts[index] for index in range(len(records))]
+
+    def rest(self) -> None:
+        """End the idle children, to give their memory back."""
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for child in idle:
+            child.close()
+
+    def close(self) -> None:
+        """End all children. A `validate` in another thread raises `Stopped`."""
+        with self._lock:
+            self._closed = True
+            for child in self._busy:
+                child.kill()
+        self._threads.shutdown()
+        self.rest()
+
+    def _judge(self, work: Work) -> Verdict:
+        if self._journal and (known := self._journal.get(work.identity)):
+            return known
+        verdict, doubtful = self._attempt(work, fresh=False)
+        if doubtful:
+            verdict, _ = self._attempt(work, fresh=True)
+        verdict = replace(verdict, engine="legacy" if work.engine == "legacy" else "current")
+        if self._journal:
+            self._journal.add(work.identity, verdict)
+        return verdict
+
+    def _attempt(self, work: Work, fresh: bool) -> tuple[Verdict, bool]:
+        """The verdict, and whether it may be due to damage that an earlier record left behind."""
+        try:
+            child = self._take(fresh)
+        except OSError as error:
+            return Verdict("unsupported", None, f"cannot start a child process: {error}"), False
+        used, reusable = child.answers > 0, False
+        try:
+            answer = child.ask(pickle.dumps((work.engine, work.case)), self._limits)
+            verdict = msgspec.convert(answer, Verdict)
+            roomy = child.resident_mib() < self._limits.memory_mib / 2
+            reusable = roomy and not _may_corrupt(verdict)
+        except TimedOut as lost:
+            verdict = Verdict("timeout", None, str(lost))
+        except ChildLost as lost:
+            verdict = Verdict("crashed", lost.evidence, str(lost))
+        finally:
+            self._give_back(child, reusable)
+        if self._closed:
+            raise Stopped
+        return verdict, used and _may_corrupt(verdict)
+
+    def _take(self, fresh: bool) -> Child:
+        with self._lock:
+            if self._closed:
+                raise Stopped
+            warm = self._idle and not fresh
+            child = self._idle.pop() if warm else Child(_CHILD, self._environment)
+            self._busy.add(child)
+        return child
+
+    def _give_back(self, child: Child, reusable: bool) -> None:
+        with self._lock:
+            self._busy.remove(child)
+            if reusable and len(self._idle) + len(self._busy) < self.jobs:
+                self._idle.append(child)
+                return
+        child.close()
+
+
+def _may_corrupt(verdict: Verdict) -> bool:
+    """Native code that went wrong may have written anywhere. A simulator's program cannot."""
+    native = verdict.evidence in ("device", "host", "emulated", None)
+    return native and verdict.verdict in ("wrong_result", "crashed")
+
+
+def _child_environment(jobs: int) -> dict[str, str]:
+    threads = str(max(1, core_count() // jobs))
+    shares = dict.fromkeys(("TVM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
+    # TVM pins its threads from the first core on, which would put every child on the same ones.
+    return {**shares, "TVM_BIND_THREADS": "0", **clean_environment()}

@@ -1,0 +1,168 @@
+"""Decides which engine takes a record, and answers for the records that need no run."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import Literal
+
+from tophub_server.core.errors import BadInput
+from tophub_server.core.findings import show_value
+from tophub_server.core.keys import is_tensor
+from tophub_server.core.records import Record
+from tophub_server.core.registry import Registry
+from tophub_server.core.registry.declarations import Template
+from tophub_server.core.registry.shapes import extents
+from tophub_server.core.signatures import Signature
+from tophub_server.core.targets import Target, parse_target
+from tophub_server.core.verdicts import Verdict
+from tophub_server.formats import meta_schedule
+from tophub_server.validation.case import Case, Options
+
+Backend = Literal["cpu", "cuda", "vta"]
+BACKENDS: tuple[Backend, ...] = ("cpu", "cuda", "vta")
+
+MAX_ELEMENTS = 2**28
+"""In one tensor, padding included."""
+MAX_PRODUCTS = 10**12
+
+_GPU_KINDS = ("cuda", "nvptx", "rocm", "opencl", "vulkan", "metal", "webgpu")
+_DTYPES = (
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *(f"float{bits}" for bits in (16, 32, 64)),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    engine: str
+    """A module of `engines`."""
+    case: Case
+
+    @property
+    def identity(self) -> str:
+        """Equal for records that differ only in spelling, costs or their place in a log."""
+        case = self.case
+        knobs = {knob.name: knob for knob in case.record.config.knobs}
+        schedule = sorted(map(ascii, knobs.values()))
+        facts = (self.engine, case.signature, case.target.identity, schedule, case.options)
+        return sha256(ascii(facts).encode() + (case.module or b"")).hexdigest()
+
+
+def backend_of(template: str, target: Target) -> Backend:
+    """The kind of machine that is best placed to run a record."""
+    if template.endswith(".vta"):
+        return "vta"
+    return "cuda" if target.kind in _GPU_KINDS else "cpu"
+
+
+def prepare(
+    record: Record, options: Options, modules: Mapping[bytes, bytes], registry: Registry
+) -> Work | Verdict:
+    try:
+        target = parse_target(record.target)
+    except BadInput as error:
+        return _unsupported(str(error))
+    case = Case(record, registry.signature(record.key), target, options)
+    if os.name != "posix":
+        return _unsupported("validation needs Linux or macOS")
+    if record.format == "ansor":
+        return _unsupported("an Ansor record names its computation but does not hold it")
+    if record.format == "meta_schedule":
+        return _prepare_replay(case, modules)
+    if refusal := _refusal(case, registry):
+        return refusal
+    backend = backend_of(case.signature.template, target)
+    if options.python:
+        return Work("legacy", case)
+    if backend == "cpu" and target.kind not in ("llvm", "c"):
+        return _unsupported(f"no engine runs {case.signature.template} for {target.kind} targets")
+    return Work(backend, case)
+
+
+def remarks(record: Record, registry: Registry) -> list[str]:
+    """What a verdict must add about this record, whichever of its equals was run."""
+    found = []
+    reading = registry.read(record.key)
+    if reading.repair:
+        found.append(f"the key is malformed ({reading.flaw}) and was taken as repaired")
+    if record.failed:
+        found.append("its tuner recorded this trial as failed")
+    return found
+
+
+def _unsupported(reason: str) -> Verdict:
+    return Verdict("unsupported", None, reason)
+
+
+def _prepare_replay(case: Case, modules: Mapping[bytes, bytes]) -> Work | Verdict:
+    if case.options.python:
+        return _unsupported("the legacy engine takes AutoTVM records; use the current engine")
+    module = modules.get(meta_schedule.module_digest(case.record))
+    if module is None:
+        return _unsupported("the record's workload is not at hand")
+    return Work("meta_schedule", replace(case, module=module))
+
+
+def _refusal(case: Case, registry: Registry) -> Verdict | None:
+    signature, name = case.signature, case.record.template
+    template = registry.template(name)
+    if template is None:
+        return _unsupported(f"{name} is an unknown template, so there is no reference for it")
+    if flaw := signature.family == "unknown" and registry.flaw(case.record.key):
+        return _unsupported(f"the key is malformed, and has no one repair: {flaw}")
+    if signature.family in ("unknown", "other"):
+        return _unsupported(f"there is no reference for this use of {name}")
+    if fault := registry.operator_fault(signature):
+        return Verdict("illegal", "static", f"no such operator can exist: {fault}")
+    obstacle = _unfit_tensor(signature) or _excess(template, signature)
+    return _unsupported(obstacle) if obstacle else None
+
+
+def _unfit_tensor(signature: Signature) -> str | None:
+    for name, value in signature.fields:
+        if not is_tensor(value):
+            continue
+        _, shape, dtype = value
+        if not all(type(extent) is int for extent in shape):
+            return f"{name} is {show_value(value)}, and a symbolic extent gives no size to run"
+        if dtype not in _DTYPES:
+            return f"{name} is of type {dtype}, for which there is no reference"
+        if math.prod(shape) > MAX_ELEMENTS:
+            return f"{name} has more than {MAX_ELEMENTS:,} elements, the limit for a run"
+    if signature["out_dtype"] not in _DTYPES:
+        return f"the output is of type {signature['out_dtype']}, for which there is no reference"
+    return None
+
+
+def _excess(template: Template, signature: Signature) -> str | None:
+    """Small tensors can still ask for a vast computation, through padding or strides."""
+    sizes = extents(template, signature)
+    data = signature["data"][1]
+    if signature.family in ("dense", "batch_matmul"):
+        elements = sizes.get("rows", 1) * sizes.get("columns", 1)
+        products = math.prod(data) * sizes.get("columns", 1)
+    else:
+        spatial = [data[template.layout.index(axis)] for axis in template.spatial_axes]
+        padded, steps = _padded_cells(signature, spatial)
+        positions = sizes.get("batch", 1) * padded // steps
+        padded_data = math.prod(data) // math.prod(spatial) * padded
+        elements = max(padded_data, positions * sizes.get("out_channels", 1))
+        products = positions * math.prod(signature["kernel"][1])
+    if elements > MAX_ELEMENTS:
+        return f"it needs a tensor of more than {MAX_ELEMENTS:,} elements, the limit for a run"
+    if products > MAX_PRODUCTS:
+        return f"it needs more than {MAX_PRODUCTS:,} multiplications, the limit for a run"
+    return None
+
+
+def _padded_cells(signature: Signature, spatial: list[int]) -> tuple[int, int]:
+    """The cells of one padded image, and how many of them there are for each output position."""
+    strides, padding = signature["strides"], signature["padding"]
+    transposed = signature.family == "conv_transpose"
+    cells = math.prod(
+        size * (strides[axis] if transposed else 1) + sum(map(abs, padding[axis :: len(strides)]))
+        for axis, size in enumerate(spatial)
+    )
+    return cells, 1 if transposed else math.prod(strides)
