@@ -99,7 +99,11 @@ class Plan:
     @property
     def gemm_variants(self) -> int:
         """The GEMM kernels of one thread."""
-        return self.co_tiles if self.straddles_groups else self.images
+        if not self.straddles_groups:
+            return self.images
+        threads = self.tiling.oc_nthread
+        repeats = threads * self.tiling.tile_co % self.layer.group_outputs == 0
+        return 1 if repeats else self.co_tiles // threads
 
     @property
     def uops(self) -> int:

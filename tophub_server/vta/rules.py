@@ -235,9 +235,7 @@ def _variants(plan: Plan) -> Iterator[Fault]:
         "oc_nthread": tiling.oc_nthread,
         "h_nthread": tiling.h_nthread,
         "the row of the tile": plan.images,
-        "the tile of output blocks": plan.co_tiles // tiling.oc_nthread
-        if plan.straddles_groups
-        else 1,
+        "the tile of output blocks": plan.gemm_variants if plan.straddles_groups else 1,
     }
     # TVM writes the threads out in full around a dense GEMM that has no loop.
     unrolled = ("oc_nthread",) if plan.layer.kind == "dense" and tiling.tile_ci == 1 else ()

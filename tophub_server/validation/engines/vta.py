@@ -1,0 +1,144 @@
+"""Validates a VTA record: the static rules first, then its instructions on our simulator."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tophub_server.core.errors import BadInput
+from tophub_server.core.verdicts import Verdict
+from tophub_server.validation.case import Case
+from tophub_server.validation.compare import compare
+from tophub_server.validation.references import Array, convolve, multiply
+from tophub_server.vta import host
+from tophub_server.vta.faults import Fault
+from tophub_server.vta.hardware import Hardware, from_config, from_model
+from tophub_server.vta.layer import TEMPLATES, Layer, Tiling
+from tophub_server.vta.listing import listing
+from tophub_server.vta.lowering import Program, dram_map, epilogue, lower
+from tophub_server.vta.plan import Plan
+from tophub_server.vta.rules import faults_on
+from tophub_server.vta.simulator import simulate
+
+MAX_INSTRUCTIONS = 1 << 23
+MAX_DRAM_BYTES = 1 << 28
+
+
+def validate(case: Case) -> Verdict:
+    if case.signature.template not in TEMPLATES or case.signature.family == "unknown":
+        return Verdict("unsupported", None, f"no VTA lowering reads {case.signature.template}")
+    config = case.options.vta_config
+    try:
+        hardware = from_model(case.target.model) if config is None else from_config(config)
+        verdict = _judge(case, hardware)
+    except BadInput as error:
+        return Verdict("unsupported", None, str(error))
+    if hardware.assumed:
+        note = f"the model {case.target.model} describes no hardware, so TVM's default was assumed"
+        verdict = replace(verdict, reason=f"{verdict.reason}; {note}")
+    return replace(verdict, device=f"VTA {hardware.name}")
+
+
+def run(program: Program, layer: Layer, seed: int = 0) -> Verdict:
+    """Simulate a program on seeded operands, and compare its output with NumPy's."""
+    hardware = program.isa.hardware
+    data, kernel = _operands(layer, hardware, seed)
+    dram = host.fill_dram(program, layer, data, kernel)
+    result = simulate(program.isa, program.stream, dram, seed)
+    metrics: dict[str, Any] = {**result.counters, "instructions": len(program.stream)}
+    trapped = f"the simulator reports {result.trap.kind}: {result.trap}" if result.trap else ""
+    if not result.finished:
+        return Verdict("illegal", "simulated", trapped, metrics)
+
+    actual = host.read_output(program, layer, dram)
+    comparison = compare(actual, _expected(layer, hardware, data, kernel))
+    metrics["max_error"] = comparison.max_error
+    if not comparison.ok:
+        reason = "; ".join(filter(None, [comparison.reason, trapped]))
+        return Verdict("wrong_result", "simulated", reason, metrics)
+    if trapped:
+        reason = f"the output was right in this order of execution, but {trapped}"
+        return Verdict("illegal", "simulated", reason, metrics)
+    reason = f"{len(program.stream):,} simulated instructions equal NumPy, bit for bit"
+    return Verdict("correct", "simulated", reason, metrics)
+
+
+def _judge(case: Case, hardware: Hardware) -> Verdict:
+    faults = faults_on(hardware, case.signature, case.record.config)
+    if refusals := [fault for fault in faults if fault.effect == "refused"]:
+        return _refused(refusals, hardware)
+
+    layer = Layer.of(case.signature)
+    plan = Plan(layer, Tiling.of(case.record.config, layer), hardware)
+    _check_limits(plan)
+    program = lower(plan)
+    verdict = run(program, layer, case.options.seed)
+    if faults:
+        # The run decides: the excess of a rounded tile does no harm where it sums only zeros.
+        verdict = replace(verdict, reason="; ".join([verdict.reason, *map(str, faults)]))
+        verdict.metrics["rules"] = [fault.rule for fault in faults]
+    if case.options.listing:
+        verdict.metrics["listing"] = listing(program)
+    return verdict
+
+
+def _refused(faults: list[Fault], hardware: Hardware) -> Verdict:
+    # A verdict of ours stops a record from being served, so it must not rest on a guess.
+    sure = [fault for fault in faults if not (hardware.assumed and fault.depends_on_hardware)]
+    if not sure:
+        reason = f"name the hardware in the model or a vta_config.json: {faults[0].message}"
+        return Verdict("unsupported", None, reason)
+    rules = {"rules": [fault.rule for fault in sure]}
+    return Verdict("illegal", "static", "; ".join(map(str, sure)), rules)
+
+
+def _check_limits(plan: Plan) -> None:
+    hardware = plan.hardware
+    if {hardware.inp_bits, hardware.wgt_bits} - {8, 16} or hardware.acc_bits != 32:
+        raise BadInput("the simulator takes operands of 8 or 16 bits, and sums of 32")
+    for what, amount, limit in (
+        ("instructions", plan.instructions, MAX_INSTRUCTIONS),
+        ("bytes of DRAM", dram_map(plan).end, MAX_DRAM_BYTES),
+    ):
+        if amount > limit:
+            raise BadInput(f"it needs {amount:,} {what}, and the simulator stops at {limit:,}")
+
+
+def _operands(layer: Layer, hardware: Hardware, seed: int) -> tuple[Array, Array]:
+    """Sized so that the sums fill the output's range, since clipping would hide an error."""
+    shift, ceiling = epilogue(hardware)
+    terms = layer.inputs * layer.taps * hardware.block
+    if layer.conv and layer.conv.transposed:
+        terms = max(hardware.block, terms // math.prod(layer.conv.strides))
+    # Products of two numbers that are uniform in ±a have a standard deviation of a² / 3.
+    deviation = (ceiling << shift) / 2.5
+    amplitude = math.ceil(math.sqrt(3 * deviation / math.sqrt(terms)))
+    rng = np.random.default_rng(seed)
+
+    def draw(shape: tuple[int, ...], dtype: str) -> Array:
+        bound = min(amplitude, np.iinfo(dtype).max)
+        return rng.integers(-bound, bound, shape, np.dtype(dtype), endpoint=True)
+
+    return draw(layer.data.shape, layer.data.dtype), draw(layer.kernel.shape, layer.kernel.dtype)
+
+
+def _expected(layer: Layer, hardware: Hardware, data: Array, kernel: Array) -> Array:
+    data, kernel = _unpack(data), _unpack(kernel)
+    if layer.conv is None:
+        sums = multiply(data, kernel.T, layer.out_dtype)
+    else:
+        if layer.conv.transposed:
+            # VTA takes this kernel already flipped, and with its outputs first.
+            kernel = kernel[..., ::-1, ::-1].swapaxes(0, 1)
+        sums = convolve(layer.conv, data, kernel)
+    shift, ceiling = epilogue(hardware)
+    clipped = np.clip(sums >> shift, 0, ceiling).astype(layer.data.dtype)
+    split = clipped.reshape(layer.images, hardware.batch, -1, hardware.block, *sums.shape[2:])
+    return np.moveaxis(split, (1, 3), (-2, -1))
+
+
+def _unpack(packed: Array) -> Array:
+    """NCHWnc to NCHW, and alike for kernels and matrices."""
+    joined = np.moveaxis(packed, (-2, -1), (1, 3))
+    return joined.reshape(joined.shape[0] * joined.shape[1], -1, *joined.shape[4:])
