@@ -150,6 +150,15 @@ def to_json(record: Record) -> dict[str, Any]:
     }
 
 
+def retargeted(record: Record, target: str) -> Record:
+    """The same trial for another target, given as JSON text."""
+    stored = _stored(record.text)
+    parts = _parse(stored.trial, list[msgspec.Raw], "tuning record")
+    parts[2] = msgspec.Raw(msgspec.json.encode(_parse(target.encode(), dict[str, Any], "target")))
+    trial = msgspec.Raw(msgspec.json.encode(parts))
+    return decode(msgspec.json.encode(_Stored(stored.workload, trial)), record.line)
+
+
 def workload_line(structural_hash: str, module: str, described: Key | None = None) -> bytes:
     parts = (structural_hash, module, described) if described else (structural_hash, module)
     return msgspec.json.encode(parts)

@@ -5,6 +5,9 @@ from typing import Any
 
 import tvm
 
+TVM_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError)
+"""A failed check in TVM's C++ arrives as any of these."""
+
 _MAX_CAUSE_CHARS = 300
 
 

@@ -128,6 +128,17 @@ _OBSTACLES = (
 )
 
 
+def serves(name: str, target_keys: Sequence[str]) -> bool:
+    return any(each.name == name and each.target_key in target_keys for each in TEMPLATES)
+
+
+def covers(name: str, conv: Convolution) -> bool:
+    is_unpacked = len(conv.data.shape) == len(conv.kernel.shape) == conv.rank + 2
+    if conv.groups > 1 and conv.kernel.shape[1] > 1:
+        return False  # AutoTVM's depthwise kernel has its channel multiplier on the second axis.
+    return is_unpacked and any(each.name == name and each.covers(conv) for each in TEMPLATES)
+
+
 def obstacle(template: str) -> str:
     """Why a template that is not in `PORTABLE` does not port."""
     reasons = (reason for words, reason in _OBSTACLES if any(word in template for word in words))

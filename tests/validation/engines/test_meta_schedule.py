@@ -1,0 +1,139 @@
+import pytest
+import tvm
+from tvm import te, topi
+
+from tests.support.layers import conv, function_of
+from tests.support.tuning import CPU, GPU, draw, record_of
+from tophub_server.core.registry import BUILTIN
+from tophub_server.formats import log
+from tophub_server.integrations.meta_schedule import wire
+from tophub_server.validation.case import Options
+from tophub_server.validation.engines.meta_schedule import validate
+from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.triage import prepare
+
+LAYER = conv((1, 8, 7, 7), (16, 8, 3, 3), padding=1)
+
+
+def module_of(*tensors):
+    return tvm.IRModule({"main": te.create_prim_func(list(tensors))})
+
+
+def stream_of(module, schedules, target):
+    return wire.stream(record_of(schedule, module, target) for schedule in schedules)
+
+
+def verdicts(stream):
+    database = log.read([stream])
+    works = (prepare(record, Options(), database.modules, BUILTIN) for record in database.records)
+    return [validate(work.case) for work in works]
+
+
+def verdict_on(schedule, module, target=CPU):
+    return verdicts(stream_of(module, [schedule], target))[0]
+
+
+def row_sums(rows=8, columns=64):
+    data, column = te.placeholder((rows, columns)), te.reduce_axis((0, columns))
+    sums = te.compute((rows,), lambda row: te.sum(data[row, column], column), name="sums")
+    module = module_of(data, sums)
+    return module, tvm.s_tir.Schedule(module)
+
+
+def test_tuned_cpu_records_are_correct_in_a_child_and_timed():
+    module = function_of(LAYER, ("bias", "relu"))
+    database = log.read([stream_of(module, draw(module, CPU, 2), CPU)])
+    with Runner(Settings(jobs=1)) as runner:
+        found = runner.validate(database.records, database.modules)
+    assert [(each.line, each.verdict) for each in found] == [(1, "correct"), (2, "correct")]
+    assert found[0].evidence == "device"
+    assert found[0].metrics["time_s"] > 0 and found[0].metrics["unscheduled_time_s"] > 0
+
+
+def test_tuned_gpu_records_are_emulated():
+    module = function_of(LAYER, ("bias", "relu"))
+    for verdict in verdicts(stream_of(module, draw(module, GPU, 3), GPU)):
+        assert (verdict.verdict, verdict.evidence) == ("correct", "emulated")
+        assert "unchecked" not in verdict.reason
+        assert len(verdict.metrics["kernels"]) == 1
+
+
+def test_a_float16_sum_in_another_order_is_correct_within_a_tolerance_of_its_type():
+    data = te.placeholder((8, 256), "float16")
+    module = module_of(data, topi.nn.log_softmax(data))
+    schedule = tvm.s_tir.Schedule(module)
+    blocks = schedule.get_child_blocks(schedule.get_sblock("root"))
+    total = [block for block in blocks if schedule.get(block).init is not None][-1]
+    schedule.rfactor(schedule.split(schedule.get_loops(total)[-1], [None, 16])[1], 0)
+    verdict = verdict_on(schedule, module)
+    assert verdict.verdict == "correct"
+    assert 1e-5 < verdict.metrics["max_error"] <= verdict.metrics["tolerance"]
+
+
+@pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
+def test_a_trace_that_loses_precision_is_a_wrong_result(target):
+    module, schedule = row_sums()
+    if target is GPU:
+        schedule.bind(schedule.get_loops("sums")[0], "threadIdx.x")
+    copy = schedule.cache_read("sums", 0, "local")
+    schedule.compute_at(copy, schedule.get_loops("sums")[0])
+    assert verdict_on(schedule, module, target).verdict == "correct"
+    schedule.unsafe_set_dtype(copy, 0, "int32")
+    verdict = verdict_on(schedule, module, target)
+    assert verdict.verdict == "wrong_result"
+    assert "argument 1" in verdict.reason
+
+
+def test_a_trace_that_tvm_refuses_is_illegal():
+    module, schedule = row_sums()
+    schedule.parallel(schedule.get_loops("sums")[0])
+    stream = stream_of(module, [schedule], CPU).replace(b'"Parallel",["l1"]', b'"Parallel",["l2"]')
+    (verdict,) = verdicts(stream)
+    assert (verdict.verdict, verdict.evidence) == ("illegal", "static")
+    assert "does not replay" in verdict.reason
+
+
+def test_a_block_of_too_many_threads_is_illegal_on_that_device():
+    module, schedule = row_sums(rows=2048)
+    schedule.bind(schedule.get_loops("sums")[0], "threadIdx.x")
+    verdict = verdict_on(schedule, module, GPU)
+    assert (verdict.verdict, verdict.metrics["device_limit"]) == ("illegal", True)
+
+
+def test_a_sum_across_threads_runs_in_turn_and_says_what_is_unchecked():
+    module, schedule = row_sums()
+    rows, columns = schedule.get_loops("sums")
+    schedule.bind(rows, "blockIdx.x")
+    schedule.bind(schedule.split(columns, [None, 32])[1], "threadIdx.x")
+    verdict = verdict_on(schedule, module, GPU)
+    assert verdict.verdict == "correct"
+    assert "races are unchecked" in verdict.reason
+
+
+def test_roots_and_indices_get_inputs_that_they_can_use():
+    table, indices = te.placeholder((4, 8)), te.placeholder((3,), "int32")
+    roots = te.compute((3, 8), lambda i, j: te.sqrt(table[indices[i], j]), name="roots")
+    module = module_of(table, indices, roots)
+    assert verdict_on(draw(module, CPU)[0], module).verdict == "correct"
+
+
+def test_symbolic_shapes_are_unsupported():
+    data = te.placeholder((te.var("n"),))
+    module = module_of(data, te.compute(data.shape, lambda i: data[i] + 1))
+    verdict = verdict_on(tvm.s_tir.Schedule(module), module)
+    assert (verdict.verdict, verdict.reason) == ("unsupported", "its shapes are symbolic")
+
+
+def test_an_instruction_of_another_tvm_is_unsupported_and_named():
+    module, schedule = row_sums()
+    schedule.get_loops("sums")
+    (verdict,) = verdicts(stream_of(module, [schedule], CPU).replace(b"GetSBlock", b"GetBlock"))
+    assert verdict.verdict == "unsupported"
+    assert "renamed GetBlock to GetSBlock" in verdict.reason
+
+
+def test_a_module_of_an_older_tvm_is_unsupported_and_names_that_tvm(data):
+    stream = b"".join(log.source_chunks(data / "wild/ms_metal_vicuna_may2023"))
+    for verdict in verdicts(stream):
+        assert verdict.verdict == "unsupported"
+        assert "written by TVM 0.13.dev0" in verdict.reason

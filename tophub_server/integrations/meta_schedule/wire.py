@@ -1,0 +1,56 @@
+"""TVM's workloads and tuning records, as the service's lines and back."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from tvm.s_tir.meta_schedule.arg_info import ArgInfo
+from tvm.s_tir.meta_schedule.database import TuningRecord
+
+from tophub_server.formats import meta_schedule
+from tophub_server.kernels import traces
+from tophub_server.kernels.port.recognise import recognise
+
+
+def target_text(target: Any) -> str:
+    return json.dumps(traces.plain(target.export()), sort_keys=True)
+
+
+def arguments(module: Any) -> list[Any] | None:
+    """TVM's `ArgInfo` for each parameter; None if one is not a tensor of a static shape."""
+    try:
+        return list(ArgInfo.from_entry_func(module))
+    except traces.TVM_ERRORS:
+        return None
+
+
+def scheduled_record(schedule: Any, workload: Any, target: Any, costs: list[float] | None) -> Any:
+    return TuningRecord(schedule.trace, workload, costs, target, arguments(workload.mod))
+
+
+def stream(records: Iterable[Any]) -> bytes:
+    """A database of these tuning records, each convolution described."""
+    indices: dict[Any, int] = {}
+    workloads, trials = [], []
+    for record in records:
+        if record.workload not in indices:
+            indices[record.workload] = len(indices)
+            workloads.append(_workload_line(record.workload))
+        trials.append(meta_schedule.record_line(indices[record.workload], _trial(record)))
+    return b"".join(line + b"\n" for line in workloads + trials)
+
+
+def _workload_line(workload: Any) -> bytes:
+    structural_hash, module = map(str, workload.as_json())
+    found = recognise(workload.mod["main"])
+    return meta_schedule.workload_line(structural_hash, module, found.described if found else None)
+
+
+def _trial(record: Any) -> list[Any]:
+    target, infos = record.target, record.args_info
+    return [
+        traces.to_json(record.trace),
+        traces.plain(record.run_secs),
+        None if target is None else traces.plain(target.export()),
+        None if infos is None else [traces.plain(info.as_json()) for info in infos],
+    ]

@@ -1,0 +1,72 @@
+"""Validates a MetaSchedule record: replay its trace, and compare with the unscheduled function.
+
+A bad verdict here refutes the record. So whatever may be due to another TVM release, or to a
+machine that lacks the record's instructions, is `unsupported`.
+"""
+
+import json
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import tvm
+from tvm.s_tir.meta_schedule.database import Workload
+
+from tophub_server.core.hashed import release_of, renamed_instructions
+from tophub_server.core.verdicts import Verdict
+from tophub_server.formats import meta_schedule
+from tophub_server.kernels import traces
+from tophub_server.validation.case import Case
+from tophub_server.validation.engines.meta_schedule import cpu, gpu
+from tophub_server.validation.engines.meta_schedule.problem import Problem, Untestable, pose
+
+
+def validate(case: Case) -> Verdict:
+    try:
+        verdict = _replay(case)
+    except Untestable as lack:
+        verdict = Verdict("unsupported", None, str(lack))
+    return replace(verdict, tvm_version=tvm.__version__)
+
+
+def _replay(case: Case) -> Verdict:
+    if case.module is None:
+        raise Untestable("the record's workload is not at hand")
+    writer = case.record.tvm_version or "of an unknown version"
+    versions = f"it was written by TVM {writer}, and this is {tvm.__version__}"
+    is_ours = release_of(writer) == release_of(tvm.__version__)
+    try:
+        module = _load(case.module)
+    except traces.TVM_ERRORS as error:
+        raise Untestable(f"its module does not load ({traces.cause(error)}); {versions}") from None
+    try:
+        schedule = traces.replay(meta_schedule.to_json(case.record)["tuning_record"][0], module)
+    except traces.TVM_ERRORS as error:
+        reason = f"its trace does not replay: {traces.cause(error)}"
+        # A fork of TVM may have instructions and intrinsics of its own.
+        if is_ours and "is not registered" not in reason:
+            return Verdict("illegal", "static", reason)
+        renamed = (f.message for f in renamed_instructions(case.record, tvm.__version__))
+        raise Untestable("; ".join([reason, *renamed, versions])) from None
+
+    if "gpu" in case.target.keys:
+        verdict = gpu.judge(schedule.mod, _problem(case.module, case.options.seed), case)
+    elif case.target.kind in ("llvm", "c"):
+        verdict = cpu.judge(schedule.mod, _problem(case.module, case.options.seed), case)
+    else:
+        raise Untestable(f"its trace replays, but no engine runs {case.target.kind} targets")
+    listing = {"listing": schedule.mod.script()} if case.options.listing else {}
+    return replace(verdict, metrics=verdict.metrics | listing)
+
+
+@lru_cache(maxsize=2)
+def _load(workload_line: bytes) -> Any:
+    module = Workload.from_json(json.loads(workload_line)).mod
+    if [name.name_hint for name in module.functions] != ["main"]:
+        raise Untestable("its module is not one function named main")
+    return module
+
+
+@lru_cache(maxsize=2)
+def _problem(workload_line: bytes, seed: int) -> Problem:
+    return pose(_load(workload_line)["main"], seed)

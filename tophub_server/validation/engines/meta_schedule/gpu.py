@@ -1,0 +1,76 @@
+"""Checks a replayed GPU schedule against its device's limits, and runs it on the CPU."""
+
+from dataclasses import replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.tirx import For, ForKind
+
+from tophub_server.core.devices import device_of, exceeded_limits
+from tophub_server.core.verdicts import Outcome, Verdict
+from tophub_server.kernels import traces
+from tophub_server.kernels.cuda.program import Program, lower
+from tophub_server.validation.case import Case
+from tophub_server.validation.engines.cuda import emulator
+from tophub_server.validation.engines.meta_schedule.problem import Problem, Untestable, run_here
+
+
+def judge(scheduled: Any, problem: Problem, case: Case) -> Verdict:
+    try:
+        program = lower(_serial(scheduled, ForKind.VECTORIZED))
+    except traces.TVM_ERRORS as error:
+        # It is lowered for one CUDA device, whatever the record's own is.
+        raise Untestable(f"it cannot be lowered for the emulator: {traces.cause(error)}") from None
+    launches, device = [kernel.launch for kernel in program.kernels], device_of(case.target)
+    if faults := [fault for launch in launches for fault in exceeded_limits(launch, device)]:
+        verdict = Verdict("illegal", "static", "; ".join(faults), {"device_limit": True})
+    else:
+        try:
+            verdict = _emulate(program, problem)
+        except emulator.NotEmulated as lack:
+            verdict = _run_in_turn(scheduled, problem, f"the emulator cannot run it ({lack})")
+    kernels = {"kernels": [launch.to_json() for launch in launches]}
+    return replace(verdict, metrics=verdict.metrics | kernels)
+
+
+def _emulate(program: Program, problem: Problem) -> Verdict:
+    *inputs, output = problem.inputs
+    if problem.outputs != (len(inputs),) or problem.reads_output:
+        raise emulator.NotEmulated("it does not just write its last argument")
+    output = output.copy()
+    try:
+        emulator.emulate(program, inputs, output)
+    except emulator.Fault as fault:
+        return Verdict("wrong_result", "emulated", str(fault))
+    comparison = problem.judge([*inputs, output])
+    outcome: Outcome = "correct" if comparison.ok else "wrong_result"
+    return Verdict(outcome, "emulated", comparison.reason, comparison.metrics)
+
+
+def _run_in_turn(scheduled: Any, problem: Problem, why: str) -> Verdict:
+    """Run the threads as plain loops. A right kernel may need its barriers, so this cannot refute."""
+    try:
+        module = _serial(scheduled, ForKind.VECTORIZED, ForKind.THREAD_BINDING)
+        comparison = problem.judge(run_here(tvm.tirx.build(module, "llvm"), problem.inputs))
+    except traces.TVM_ERRORS as error:
+        raise Untestable(f"{why}, and it does not run as loops: {traces.cause(error)}") from None
+    if not comparison.ok:
+        raise Untestable(f"{why}; with its threads run in turn, {comparison.reason}")
+    reason = f"{comparison.reason}; {why}, so its threads ran in turn and races are unchecked"
+    return Verdict("correct", "emulated", reason, comparison.metrics)
+
+
+def _serial(module: Any, *kinds: ForKind) -> Any:
+    """The module with these kinds of loop made plain, and without pragmas that only unroll."""
+
+    def rewrite(loop: Any) -> Any:
+        notes = {name: note for name, note in loop.annotations.items() if "unroll" not in name}
+        kind, thread = (
+            (ForKind.SERIAL, None) if loop.kind in kinds else (loop.kind, loop.thread_binding)
+        )
+        return For(loop.loop_var, loop.min, loop.extent, kind, loop.body, thread, notes, loop.step)
+
+    function = module["main"]
+    body = tvm_ffi.structural_map(function.body, (For, rewrite))
+    return tvm.IRModule({"main": function.with_body(body)})
