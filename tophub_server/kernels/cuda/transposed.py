@@ -21,9 +21,10 @@ def build_2d(conv: Convolution, config: Config) -> Schedule:
     taps = convolution.taps(conv)
 
     def element(n: Any, f: Any, y: Any, x: Any) -> Any:
-        channel = f // filters * inputs + offset
+        group, column = (f // filters, f % filters) if conv.groups > 1 else (0, f)
+        channel = group * inputs + offset
         cell = padded(n, channel, *convolution.window(conv, (y, x), taps))
-        weight = kernel(channel, f % filters, *convolution.flipped(conv, taps))
+        weight = kernel(channel, column, *convolution.flipped(conv, taps))
         return te.sum(convolution.product(conv, cell, weight), axis=[offset, *taps])
 
     shape = (conv.data.shape[0], filters * conv.groups, *conv.output_size)

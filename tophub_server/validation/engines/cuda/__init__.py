@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 
 from tophub_server.core.devices import CUDA_KINDS, Device, device_of, exceeded_limits
-from tophub_server.core.launches import WINOGRAD, Launch
+from tophub_server.core.launches import WINOGRAD, Launch, planned_launch
 from tophub_server.core.operators import Convolution
 from tophub_server.core.signatures import Signature
 from tophub_server.core.verdicts import Evidence, Outcome, Verdict
@@ -77,7 +77,20 @@ def validate(case: Case) -> Verdict:
     if faults := out_of_bounds(module):
         reason = f"the kernel leaves its buffers: {'; '.join(faults)}"
         return _Report().verdict("illegal", "static", reason)
-    return judge(lower(module), case)
+    program = lower(module)
+    if _overstates_shared_memory(program, case):
+        reason = (
+            "a tile does not divide its axis, and today's TVM then reserves more shared memory "
+            "than the device has, where AutoTVM may not; try --engine legacy"
+        )
+        return Verdict("unsupported", None, reason)
+    return judge(program, case)
+
+
+def _overstates_shared_memory(program: Program, case: Case) -> bool:
+    least = planned_launch(case.signature, case.record.config)
+    built = max(kernel.launch.shared_bytes for kernel in program.kernels)
+    return least is not None and least.shared_bytes <= device_of(case.target).shared_bytes < built
 
 
 def judge(program: Program, case: Case) -> Verdict:
@@ -110,7 +123,10 @@ def _check_limits(
 ) -> Verdict | None:
     report.metrics["kernels"] = [launch.to_json() for launch in launches]
     faults = [fault for launch in launches for fault in exceeded_limits(launch, device)]
-    return report.verdict("illegal", evidence, "; ".join(faults)) if faults else None
+    if not faults:
+        return None
+    report.metrics["device_limit"] = True
+    return report.verdict("illegal", evidence, "; ".join(faults))
 
 
 def _check_compiled(program: Program, device: Device, report: _Report) -> Verdict | None:

@@ -131,13 +131,7 @@ class Indices:
         """Functions for each thread's own part of an address, and for the common part."""
         shared, varying = self._terms(node)
         base = self.lanes(_total(varying)) if varying else lambda _: ZERO
-        return base, self.number(_total(shared))
-
-    def number(self, index: Index) -> Callable[[Wave], Any]:
-        """The function for an index that all threads share."""
-        if index.varies:
-            raise NotEmulated("a loop's bounds differ among threads")
-        return self._function(index)
+        return base, self._function(_total(shared))
 
     def lanes(self, index: Index) -> Callable[[Wave], Lanes]:
         """The function for any index. It computes each value once, as far as memory allows."""

@@ -128,18 +128,16 @@ class Steps:
             wave.memories[slot].synchronize()
 
     def _loop(self, node: Any) -> Step:
-        if node.step is not None:
-            raise NotEmulated("a loop has a step")
-        number = len(self._indices.variables)
-        start, count = (
-            self._indices.number(self._indices.read(n)) for n in (node.min, node.extent)
-        )
-        self._indices.variables[node.loop_var] = indices.loop_variable(number)
-        body = self._statement(node.body)
+        if node.step is not None or not (isinstance(node.min, tirx.IntImm) and node.min.value == 0):
+            raise NotEmulated("a loop does not count up from zero")
+        number, extent = len(self._indices.variables), self._indices.read(node.extent)
+        variable = self._indices.variables[node.loop_var] = indices.loop_variable(number)
+        count, body = self._indices.lanes(extent), self._statement(node.body)
+        if extent.varies:
+            body = self._guarded(indices.apply("LT", variable, extent), body)
 
         def loop(wave: Wave, mask: Lanes) -> None:
-            first = start(wave)
-            for value in range(first, first + count(wave)):
+            for value in range(count(wave).high):
                 wave.loops[number] = value
                 body(wave, mask)
 
@@ -147,17 +145,20 @@ class Steps:
 
     def _branch(self, node: Any) -> Step:
         condition = self._indices.read(node.condition)
-        arms = [(self._indices.lanes(condition), self._statement(node.then_case))]
-        if node.else_case is not None:
-            fails = self._indices.lanes(indices.apply("Not", condition))
-            arms.append((fails, self._statement(node.else_case)))
+        then = self._guarded(condition, self._statement(node.then_case))
+        if node.else_case is None:
+            return then
+        otherwise = self._guarded(indices.apply("Not", condition), self._statement(node.else_case))
+        return _sequence([then, otherwise])
 
-        def branch(wave: Wave, mask: Lanes) -> None:
-            for holds, arm in arms:
-                if threads := both(mask, holds(wave)):
-                    arm(wave, threads)
+    def _guarded(self, condition: indices.Index, step: Step) -> Step:
+        holds = self._indices.lanes(condition)
 
-        return branch
+        def guarded(wave: Wave, mask: Lanes) -> None:
+            if threads := both(mask, holds(wave)):
+                step(wave, threads)
+
+        return guarded
 
     def _store(self, node: Any) -> Step:
         slot, value = self._slots[node.buffer], self._value(node.value)

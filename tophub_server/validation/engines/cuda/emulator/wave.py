@@ -65,7 +65,7 @@ class Wave:
         self.threads = np.arange(launch.threads)[:, None]
         self.blocks = np.array(blocks)[None, :]
         self.loops: dict[int, int] = {}
-        """The value of each loop variable. No loop's bounds depend on the thread."""
+        """The value of each loop variable."""
         self.memories: list[Any] = []
         self.remembered: dict[Any, Lanes] = {}
         self.remembered_bytes = 0
