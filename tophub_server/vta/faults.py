@@ -33,5 +33,7 @@ class Fault:
         return self.rule in _HARDWARE_RULES
 
     def __str__(self) -> str:
-        what = "refuses this" if self.effect == "refused" else "runs this, but can be silently wrong"
+        what = (
+            "refuses this" if self.effect == "refused" else "runs this, but can be silently wrong"
+        )
         return f"TVM's VTA stack {what}: {self.message} ({self.rule})"

@@ -94,10 +94,9 @@ class _Lowering:
             layer.columns.out // tiling.tile_w,
         )
         self.rounds = math.prod(counts)
-        round_, self.image, self.step, self.thread = np.ix_(
-            *map(np.arange, (self.rounds, plan.images, plan.steps, plan.threads))
-        )
-        batch, down, self.co_round, across = np.unravel_index(round_, counts)
+        batch, down, self.co_round, across = np.indices(counts).reshape(-1, self.rounds, 1, 1, 1)
+        inner = (1, plan.images, plan.steps, plan.threads)
+        _, self.image, self.step, self.thread = np.indices(inner, sparse=True)
         h_thread, oc_thread = np.divmod(self.thread, tiling.oc_nthread)
 
         # Where each thread's tile starts in the output.

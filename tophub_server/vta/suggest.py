@@ -4,6 +4,7 @@ Two virtual threads come first, because they let loads overlap with compute. The
 moved between DRAM and the chip, then the fewest instructions.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -16,8 +17,8 @@ from tophub_server.vta.layer import TEMPLATES, Layer, NotPacked, Tiling
 from tophub_server.vta.plan import Plan
 from tophub_server.vta.rules import layer_faults, plan_faults
 
-# Bounds the search where an axis has very many divisors. No length under 240 has more.
-MAX_FACTORS = 18
+# Bounds the search where the axes have very many divisors.
+MAX_TILINGS = 700
 _THREADED = ((2, 1), (1, 2))
 _UNTHREADED = ((1, 1),)
 
@@ -54,7 +55,7 @@ def _cheapest(
     batches = [1] if layer.conv else _factors(layer.images, hardware.acc_depth)
     grown = (
         Plan(layer, best.tiling._replace(tile_b=b, tile_ci=ci), hardware)
-        for b, ci in product(batches, depths)
+        for b, ci in product(*_thinned(batches, depths))
     )
     return next(filter(_is_legal, sorted(grown, key=_cost)))
 
@@ -66,12 +67,14 @@ def _candidates(
     # A larger `tile_ci` breaks every rule that 1 breaks, but for a padded image one column wide,
     # where the channels must serve as a load's second dimension.
     shallow = depths[:2] if layer.columns.size == 1 and layer.rows.padding else depths[:1]
-    widths = _factors(layer.columns.out, hardware.acc_depth)
     for oc_nthread, h_nthread in threads:
         if layer.outputs % oc_nthread or layer.rows.out % h_nthread:
             continue
-        heights = _factors(layer.rows.out // h_nthread, hardware.acc_depth)
-        blocks = _factors(layer.outputs // oc_nthread, hardware.wgt_depth)
+        heights, widths, blocks = _thinned(
+            _factors(layer.rows.out // h_nthread, hardware.acc_depth),
+            _factors(layer.columns.out, hardware.acc_depth),
+            _factors(layer.outputs // oc_nthread, hardware.wgt_depth),
+        )
         for h, w, ci in product(heights, widths, shallow):
             for co in blocks:
                 plan = Plan(layer, Tiling(1, h, w, ci, co, oc_nthread, h_nthread), hardware)
@@ -82,13 +85,20 @@ def _candidates(
 
 
 def _factors(extent: int, limit: int) -> list[int]:
-    """The divisors up to `limit`, ascending. Of too many: the smallest, then a spread."""
-    divisors = [factor for factor in range(1, min(extent, limit) + 1) if extent % factor == 0]
-    if len(divisors) <= MAX_FACTORS:
-        return divisors
-    half = MAX_FACTORS // 2
-    small, large = divisors[:half], divisors[half:]
-    return small + [large[(index + 1) * len(large) // half - 1] for index in range(half)]
+    return [factor for factor in range(1, min(extent, limit) + 1) if extent % factor == 0]
+
+
+def _thinned(*axes: list[int]) -> list[list[int]]:
+    """Drop factors until few enough combinations are left.
+
+    The three smallest stay, because they break the fewest rules, and so does the largest.
+    """
+    kept = [list(factors) for factors in axes]
+    while math.prod(map(len, kept)) > MAX_TILINGS:
+        longest = max(kept, key=len)
+        crowded = min(range(3, len(longest) - 1), key=lambda i: longest[i + 1] / longest[i - 1])
+        del longest[crowded]
+    return kept
 
 
 def _fits(plan: Plan) -> bool:
@@ -113,7 +123,7 @@ def _basis(plan: Plan) -> str:
     among = "with two virtual threads" if plan.threads > 1 else "(none has two virtual threads)"
     versus = f"; TVM's default moves {default.bytes_moved:,}" if _is_legal(default) else ""
     return (
-        f"chosen by a cost model for {_describe(plan.hardware)}: of the legal configs {among}, "
+        f"chosen by a cost model for {_describe(plan.hardware)}: of the legal configs tried {among}, "
         f"it moves the fewest bytes, {plan.bytes_moved:,}{versus}"
     )
 
