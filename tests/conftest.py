@@ -1,10 +1,14 @@
 """Fixtures for the data and programs that tests may lack."""
 
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support import servers
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -16,6 +20,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+for name in list(os.environ):
+    if name.startswith("TOPHUB_") and not name.startswith("TOPHUB_TEST_"):
+        del os.environ[name]
 os.environ["TOPHUB_LOCATION"] = "NONE"
 
 
@@ -44,3 +51,57 @@ def legacy_python():
     if not path.exists():
         pytest.skip("no TVM 0.19; `make legacy-tvm` installs it")
     return path
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if servers.postgres_programs() is None:
+        pytest.skip("PostgreSQL is not installed")
+    with servers.Postgres() as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/tophub.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    if shutil.which("redis-server") is None:
+        pytest.skip("Redis is not installed")
+    port = servers.free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        try:
+            servers.wait_until(lambda: servers.accepts_connections(port), "Redis")
+            yield f"redis://127.0.0.1:{port}/0"
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def api(tmp_path):
+    """The application in this process, on an empty SQLite database."""
+    from tests.support.inprocess import serving
+
+    with serving(f"sqlite:///{tmp_path}/api.db") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A live server with the starter packages, shared by tests: use package names of your own."""
+    with servers.Server(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def published(data, tmp_path_factory):
+    """A live server with every published package, which tests leave as they are."""
+    with servers.Server(tmp_path_factory.mktemp("published")) as running:
+        running.import_file(*sorted((data / "tophub").glob("*.log")))
+        yield running

@@ -77,10 +77,12 @@ def skim(text: bytes) -> tuple[bytes, float] | None:
     """A usual line's unparsed task and its cost, with all else checked and nothing built."""
     try:
         parsed = _decode_line(text)
-    except _REFUSALS:
+        task = bytes(parsed.input)
+        _task(task)
+    except (*_REFUSALS, BadInput):
         return None
     costs, error_no, _, _ = parsed.result
-    return bytes(parsed.input), math.inf if error_no or not costs else mean_cost(costs)
+    return task, math.inf if error_no or not costs else mean_cost(costs)
 
 
 def to_json(record: Record) -> dict[str, Any]:
@@ -102,10 +104,7 @@ def encode(record: Record) -> bytes:
 
 
 def _record(parsed: _Line, text: bytes, line: int) -> Record:
-    task = bytes(parsed.input)
-    if len(task) > MAX_WORKLOAD_CHARS:
-        raise TooLarge(f"the task is longer than {MAX_WORKLOAD_CHARS:,} bytes")
-    target, key, kwargs = _task(task)
+    target, key, kwargs = _task(bytes(parsed.input))
     config = parsed.config
     costs, error_no, all_cost, timestamp = parsed.result
     return Record(
@@ -126,6 +125,8 @@ def _record(parsed: _Line, text: bytes, line: int) -> Record:
 @lru_cache(maxsize=1024)
 def _task(task: bytes) -> tuple[str, Key, bytes]:
     """Cached, since a tuning log repeats each task for all its trials."""
+    if len(task) > MAX_WORKLOAD_CHARS:
+        raise TooLarge(f"the task is longer than {MAX_WORKLOAD_CHARS:,} bytes")
     try:
         target, name, arguments, raw_kwargs = _decode_input(task)
         kwargs = bytes(raw_kwargs)

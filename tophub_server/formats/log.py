@@ -1,8 +1,9 @@
 """Whole logs in any format. The content decides the format, never the file's name."""
 
 import codecs
+import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,17 +41,9 @@ def read(chunks: Iterable[bytes]) -> Log:
 
 def source_chunks(path: Path) -> Iterable[bytes]:
     """A file's bytes; for a MetaSchedule database, those of both its files."""
-    if is_database(path):
+    if meta_schedule.database_files(path):
         return [meta_schedule.read_database(path)]
     return text.file_chunks(path)
-
-
-def is_database(path: Path) -> bool:
-    """Whether this is a MetaSchedule database's folder, or one of its two files."""
-    if path.is_dir():
-        return any(path.glob("*workload.json*"))
-    name = path.name.removesuffix(".gz")
-    return name.endswith(("database_workload.json", "database_tuning_record.json"))
 
 
 def decode_stored(stored: bytes, line: int, format: Format) -> Record:
@@ -66,6 +59,27 @@ def to_json(record: Record) -> Any:
     """The record as a lookup returns it."""
     modules = {"autotvm": autotvm, "ansor": ansor, "meta_schedule": meta_schedule}
     return modules[record.format].to_json(record)
+
+
+def retargeted(record: Record, target: str) -> Record:
+    """The same line with another target."""
+    if record.format == "meta_schedule":
+        return meta_schedule.retargeted(record, target)
+    document = load(record.text)
+    if record.format == "ansor":
+        document["i"][0][1] = target
+    else:
+        document["input" if record.legacy_key is None else "i"][0] = target
+    return decode_stored(json.dumps(document).encode(), record.line, record.format)
+
+
+def rekeyed(record: Record, like: Record) -> Record:
+    """A record of the same operator as `like`, spelled as that is."""
+    if (record.key, record.legacy_key) == (like.key, like.legacy_key):
+        return record
+    respelled = replace(record, key=like.key, legacy_key=like.legacy_key)
+    text = (autotvm if like.legacy_key is None else autotvm01).encode(respelled)
+    return replace(respelled, text=text)
 
 
 class Reader:
@@ -86,7 +100,7 @@ class Reader:
     ) -> Iterator[Record]:
         """`skip` may pass over AutoTVM lines that it has checked, to save building them."""
         for block, unended in text.line_blocks(chunks):
-            for number, line in enumerate(block, self.lines + 1):
+            for number, line in enumerate(block if any(block) else (), self.lines + 1):
                 if skip is not None and self.format == "autotvm" and skip(line):
                     continue
                 try:
@@ -105,28 +119,28 @@ class Reader:
             return None
         if self.format == "autotvm" and (record := autotvm.decode_usual(line, number)):
             return record
-        if self.format == "meta_schedule" and line.startswith(b"[") and line.endswith(b"]"):
+        if self.format == "meta_schedule" or (
+            self.format is None and meta_schedule.is_database_line(line)
+        ):
+            self.format = "meta_schedule"
             return self._database.feed(line, number)
         document = load(line)
         format = _format_of(document)
-        if self.format not in (None, format):
+        if self.format not in (None, format) or format == "meta_schedule":
             raise BadInput(
-                f"a line in {FORMAT_NAMES[format]}'s format, in a log of "
-                f"{FORMAT_NAMES[self.format]}'s; keep each format in a file of its own"
+                f"this line looks like {FORMAT_NAMES[format]}'s, but the log is "
+                f"{FORMAT_NAMES[self.format or 'autotvm']}'s; keep each format in a file of its own"
             )
-        if format == "meta_schedule":
-            record = self._database.feed(line, number)
-        elif format == "ansor":
-            record = ansor.decode(line, number)
-        else:
-            record = _decode_autotvm(document, line, number)
+        is_ansor = format == "ansor"
+        record = ansor.decode(line, number) if is_ansor else _decode_autotvm(document, line, number)
         self.format = format
         return record
 
     def _report(self, error: BadInput, line: bytes, number: int, unended: bool) -> None:
-        if unended and isinstance(error, NotJson) and line.lstrip().startswith((b"{", b"[")):
-            message = "the last line is cut short, as when a tuner is killed; it was left out"
-            self.findings.append(Finding("unreadable_line", "warning", message, number))
+        if self.format == "meta_schedule":
+            number = self._database.line
+        if unended and (warning := cut_short(line, number)):
+            self.findings.append(warning)
             return
         self.findings.append(Finding("unreadable_line", "error", str(error), number))
         if len(self.findings) > MAX_BROKEN_LINES:
@@ -135,6 +149,20 @@ class Reader:
                 f"more than {MAX_BROKEN_LINES:,} lines are not records, so this is no tuning log; "
                 f"line {first.line}: {first.message}"
             )
+
+
+def cut_short(last_line: bytes, number: int) -> Finding | None:
+    """The warning for a last line, without an ending, that is the start of a record."""
+    if not last_line.lstrip().startswith((b"{", b"[")):
+        return None
+    try:
+        load(last_line)
+    except NotJson:
+        message = "the last line is cut short, as when a tuner is killed; it was left out"
+        return Finding("unreadable_line", "warning", message, number)
+    except BadInput:
+        pass
+    return None
 
 
 def _format_of(document: Any) -> Format:

@@ -1,0 +1,71 @@
+"""The application."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Any
+
+import anyio
+from fastapi import FastAPI
+from fastapi.middleware.gzip import GZipMiddleware
+from pydantic.json_schema import models_json_schema
+
+from tophub_server import __version__
+from tophub_server.api import files, lookups, operations, packages, problems, publishing, schemas
+from tophub_server.api.context import Context
+from tophub_server.api.front import Front
+from tophub_server.api.metrics import Metrics
+from tophub_server.service.access import Access
+from tophub_server.service.hub import Hub
+from tophub_server.service.jobs_dispatch import dispatching
+from tophub_server.service.lookups import Lookups
+from tophub_server.service.settings import Settings, load_settings
+from tophub_server.service.startup import prepare
+
+PUBLISHING_THREADS = 32
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Adds the schemas that routes name without declaring them."""
+        document = super().openapi()
+        _, extra = models_json_schema(
+            [(schemas.LookupRequest, "validation"), (schemas.Problem, "serialization")],
+            ref_template="#/components/schemas/{model}",
+        )
+        known = document["components"]["schemas"]
+        known.update(extra["$defs"] | known)
+        return document
+
+
+def create_app(settings: Settings | None = None) -> FastAPI:
+    hub = Hub(settings or load_settings())
+    prepare(hub)
+    publishers = anyio.CapacityLimiter(PUBLISHING_THREADS)
+    context = Context(hub, Lookups(hub), Access(hub), Metrics(hub), publishers)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        # A lookup waits this long for the interpreter each time a thread is parsing an upload.
+        sys.setswitchinterval(0.0005)
+        with closing(hub), hub.running(), dispatching(hub):
+            yield
+
+    app = _App(
+        title="TopHub Server",
+        summary="Versioned, explained and validated tuning records for TVM.",
+        version=__version__,
+        lifespan=lifespan,
+        responses=problems.documented(401, 413, 422, 429, 503),
+        generate_unique_id_function=lambda route: route.name,
+        # Both pages would load their scripts from another host.
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.state.context = context
+    problems.install(app)
+    for module in (lookups, packages, publishing, files, operations):
+        app.include_router(module.router)
+    app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
+    app.add_middleware(Front, context=context)
+    return app

@@ -1,0 +1,87 @@
+"""What routes work with, and how they get it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated, Any
+
+import anyio
+import msgspec
+from fastapi import Depends, Path, Request, Response
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from tophub_server.api.metrics import Metrics
+from tophub_server.core.errors import TooLarge
+from tophub_server.service.access import Access, Caller
+from tophub_server.service.hub import Hub
+from tophub_server.service.lookups import Lookups
+
+
+@dataclass(frozen=True)
+class Context:
+    hub: Hub
+    lookups: Lookups
+    access: Access
+    metrics: Metrics
+    publishers: anyio.CapacityLimiter
+    """Threads for long writes, apart from those that answer lookups."""
+
+
+async def context_of(request: Request) -> Context:
+    context: Context = request.app.state.context
+    return context
+
+
+Served = Annotated[Context, Depends(context_of)]
+
+
+def _caller(
+    served: Served,
+    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
+) -> Caller:
+    return served.access.caller(bearer.credentials if bearer else None)
+
+
+async def _writer(package: str, caller: Annotated[Caller, Depends(_caller)]) -> Caller:
+    caller.require_write(package)
+    return caller
+
+
+async def _admin(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
+    caller.require_admin()
+    return caller
+
+
+Writer = Annotated[Caller, Depends(_writer)]
+"""A caller who may write to the route's `package`."""
+Admin = Annotated[Caller, Depends(_admin)]
+PackageName = Annotated[str, Path(examples=["starter-cpu"])]
+VersionName = Annotated[str, Path(description="Or `newest`.", examples=["v0.01"])]
+
+FILE_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+
+
+@asynccontextmanager
+async def spooled_body(request: Request, limit: float) -> AsyncIterator[IO[bytes]]:
+    """The body in a temporary file, so that a slow sender holds no thread and no lock."""
+    refusal = TooLarge(f"the log is larger than the limit of {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise refusal
+    with SpooledTemporaryFile(1 << 20) as file:
+        async for chunk in request.stream():
+            if file.tell() + len(chunk) > limit:
+                raise refusal
+            file.write(chunk)
+        file.seek(0)
+        yield file
+
+
+def json_response(document: Any, status: int = 200) -> Response:
+    """Skips pydantic, which is slow on large documents; tests hold them to the schema."""
+    return Response(msgspec.json.encode(document), status, media_type="application/json")

@@ -1,0 +1,89 @@
+"""Versions as files, at the addresses that TVM itself downloads from."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Request, Response
+from fastapi.responses import StreamingResponse
+
+from tophub_server.api import schemas
+from tophub_server.api.context import PackageName, Served, VersionName
+from tophub_server.api.etags import NOT_MODIFIED, is_current, tagged
+from tophub_server.api.problems import documented
+from tophub_server.core.errors import BadInput
+from tophub_server.core.registry import parse_release
+from tophub_server.core.versions import Number, parse_file_name
+from tophub_server.service import downloads
+from tophub_server.service.errors import NotFound
+
+_TEXT = "text/plain"
+_NO_SNIFFING = {"x-content-type-options": "nosniff"}
+_LOG: dict[int | str, dict[str, Any]] = {
+    200: {"description": "A tuning log.", "content": {_TEXT: {"schema": {"type": "string"}}}},
+    **NOT_MODIFIED,
+}
+
+router = APIRouter(tags=["files"], responses=documented(404))
+
+FileName = Annotated[str, Path(examples=["starter-cpu_v0.02.log"])]
+
+
+def _named(file: str) -> tuple[str, Number]:
+    try:
+        return parse_file_name(file)
+    except BadInput as error:
+        raise NotFound(str(error)) from None
+
+
+@router.get(
+    "/v1/packages/{package}/versions/{version}/log", response_class=Response, responses=_LOG
+)
+def get_log(
+    request: Request,
+    served: Served,
+    package: PackageName,
+    version: VersionName,
+    for_tvm: str | None = None,
+) -> Response:
+    """The stored bytes, or with `for_tvm` this version as that release asks for it."""
+    hub = served.hub
+    found = hub.fresh_catalog().version(package, version)
+    headers = {"x-tophub-version": str(found), **_NO_SNIFFING}
+    if for_tvm is not None:
+        response = tagged(request, downloads.for_release(hub, found, parse_release(for_tvm)), _TEXT)
+        response.headers.update(headers)
+        return response
+    headers["etag"] = f'W/"{found.sha256}"'
+    if is_current(request, headers["etag"]):
+        return Response(None, 304, headers)
+    return StreamingResponse(downloads.stored(hub, found), 200, headers, _TEXT)
+
+
+@router.get("/tophub/{file}", response_class=Response, responses=_LOG)
+def get_pinned_file(request: Request, served: Served, file: FileName) -> Response:
+    """What `TOPHUB_LOCATION=…/tophub` makes TVM fetch: the stored bytes."""
+    package, number = _named(file)
+    return get_log(request, served, package, str(number))
+
+
+@router.get("/tophub/for/{release}/{file}", response_class=Response, responses=_LOG)
+def get_channel_file(
+    request: Request,
+    served: Served,
+    release: Annotated[str, Path(examples=["0.19"])],
+    file: FileName,
+) -> Response:
+    """Whatever version TVM asks for: the newest, keyed for that release, less refuted records."""
+    return get_log(request, served, _named(file)[0], "newest", release)
+
+
+@router.get("/v1/packages/{package}/logs", response_model=schemas.KeptLogs)
+def list_kept_logs(served: Served, package: PackageName) -> dict[str, Any]:
+    """Every log that was imported or uploaded, with who sent it."""
+    return {"logs": [log._asdict() for log in downloads.kept_logs(served.hub, package)]}
+
+
+@router.get("/v1/packages/{package}/logs/{log_id}", response_class=Response, responses=_LOG)
+def get_kept_log(served: Served, package: PackageName, log_id: int) -> Response:
+    """A log as it was sent, with the trials that lost."""
+    chunks = downloads.kept_log(served.hub, package, log_id)
+    return StreamingResponse(chunks, 200, _NO_SNIFFING, _TEXT)

@@ -1,0 +1,123 @@
+"""Lookups. They are in the path of every build, so they parse and write their JSON themselves."""
+
+import codecs
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Annotated, Any
+from urllib.parse import parse_qs
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from tophub_server.api import schemas
+from tophub_server.api.context import Context
+from tophub_server.api.etags import NOT_MODIFIED, tagged
+from tophub_server.api.problems import documented
+from tophub_server.core.errors import BadInput, TooLarge
+from tophub_server.service.lookups import Ask, Outcome, Scope
+
+router = APIRouter(tags=["lookups"], responses={**documented(404), **NOT_MODIFIED})
+
+_FLAGS = {"suggest": False, "same_model": False, "count": True}
+_TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_NULL = msgspec.Raw(b"null")
+
+
+class _Query(msgspec.Struct, gc=False):
+    target: str | dict[str, Any]
+    workload: msgspec.Raw
+    described: msgspec.Raw = _NULL
+    tvm_version: Annotated[str, msgspec.Meta(max_length=100)] | None = None
+    skip_lines: Annotated[tuple[int, ...], msgspec.Meta(max_length=schemas.MAX_SKIPPED_LINES)] = ()
+
+    def ask(self) -> Ask:
+        target = self.target
+        text = target if isinstance(target, str) else msgspec.json.encode(target).decode()
+        workload, described = bytes(self.workload), bytes(self.described)
+        return Ask(text, workload, described, self.tvm_version, self.skip_lines)
+
+
+class _Batch(msgspec.Struct):
+    queries: list[_Query]
+    package: str | tuple[str, ...] | None = None
+    suggest: bool = False
+    same_model: bool = False
+    count: bool = True
+
+
+_decode_batch = msgspec.json.Decoder(_Batch).decode
+
+
+def _parameter(name: str, schema: dict[str, Any], example: Any = None) -> dict[str, Any]:
+    required = {"required": True, "example": example} if example else {}
+    return {"name": name, "in": "query", "schema": schema, **required}
+
+
+_PARAMETERS = [
+    _parameter("target", {"type": "string"}, schemas.EXAMPLE_TARGET),
+    _parameter(
+        "workload", {"type": "string"}, msgspec.json.encode(schemas.EXAMPLE_WORKLOAD).decode()
+    ),
+    _parameter("package", {"type": "array", "items": {"type": "string"}}),
+    *(_parameter(name, {"type": "boolean", "default": on}) for name, on in _FLAGS.items()),
+]
+_BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/LookupRequest"}}}
+
+
+@router.get("/v1/lookup", response_model=schemas.Result, openapi_extra={"parameters": _PARAMETERS})
+async def look_up_one(request: Request) -> Response:
+    """One workload. A miss is a 200 too, and its findings say why."""
+    scope, ask, count = _parse_query_string(request.scope["query_string"])
+    [outcome] = await _outcomes(request.app.state.context, scope, [ask], count)
+    return tagged(request, outcome.json)
+
+
+@router.post(
+    "/v1/lookup",
+    response_model=schemas.Results,
+    openapi_extra={"requestBody": {"required": True, "content": _BODY}},
+)
+async def look_up_many(request: Request) -> Response:
+    """A model's workloads in one request; the results are in the same order."""
+    context: Context = request.app.state.context
+    try:
+        batch = _decode_batch((await request.body()).removeprefix(codecs.BOM_UTF8))
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise BadInput(f"the request cannot be read: {error}") from None
+    except RecursionError:
+        raise BadInput("the request is nested too deep") from None
+    if len(batch.queries) > (limit := context.hub.settings.max_batch):
+        raise TooLarge(f"a request takes at most {limit:,} queries")
+    packages = (batch.package,) if isinstance(batch.package, str) else batch.package or ()
+    scope = Scope(packages, batch.suggest, batch.same_model)
+    outcomes = await _outcomes(context, scope, [q.ask() for q in batch.queries], batch.count)
+    return tagged(request, b'{"results":[%b]}' % b",".join([o.json for o in outcomes]))
+
+
+async def _outcomes(
+    context: Context, scope: Scope, asks: Sequence[Ask], count: bool
+) -> list[Outcome]:
+    outcomes = context.lookups.cached(scope, asks)
+    if outcomes is None:
+        outcomes = await run_in_threadpool(context.lookups.outcomes, scope, asks)
+    for outcome in outcomes:
+        context.metrics.lookups(outcome.package, outcome.status).inc()
+        if count and outcome.wanted:
+            context.hub.misses.count(*outcome.wanted)
+    return outcomes
+
+
+@lru_cache(maxsize=2048)
+def _parse_query_string(text: bytes) -> tuple[Scope, Ask, bool]:
+    given = parse_qs(text.decode(errors="replace"))
+    if "target" not in given or "workload" not in given:
+        raise BadInput("a lookup needs the parameters target and workload")
+    flags = dict(_FLAGS)
+    for name in _FLAGS.keys() & given:
+        if given[name][-1].lower() not in _TRUTHS:
+            raise BadInput(f"{name} must be true or false")
+        flags[name] = _TRUTHS[given[name][-1].lower()]
+    scope = Scope(tuple(given.get("package", ())), flags["suggest"], flags["same_model"])
+    ask = Ask(given["target"][-1], msgspec.json.encode(given["workload"][-1]))
+    return scope, ask, flags["count"]

@@ -1,0 +1,72 @@
+"""For operators: health, metrics, tokens and archives."""
+
+import math
+from collections.abc import Iterator
+from typing import IO, Any
+
+import anyio.to_thread
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+from tophub_server import __version__
+from tophub_server.api import schemas
+from tophub_server.api.context import FILE_BODY, Admin, Served, spooled_body
+from tophub_server.api.problems import documented
+from tophub_server.formats.text import chunks_of
+from tophub_server.service import archives
+
+router = APIRouter(tags=["operations"])
+
+_FOR_ADMIN = documented(400, 403, 404, 409, 507)
+_ARCHIVE = "application/vnd.sqlite3"
+
+
+@router.get("/healthz", response_model=schemas.Health)
+def health(served: Served) -> dict[str, str]:
+    """503 while the database cannot be reached."""
+    served.hub.catalog.refresh()
+    return {"status": "ok", "version": __version__}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(served: Served) -> Response:
+    return Response(served.metrics.exposition(), media_type="text/plain; version=0.0.4")
+
+
+@router.post("/v1/tokens", status_code=201, response_model=schemas.NewToken, responses=_FOR_ADMIN)
+def create_token(served: Served, _: Admin, body: schemas.TokenRequest) -> dict[str, Any]:
+    return served.access.create(body.name, body.packages)
+
+
+@router.get("/v1/tokens", response_model=schemas.Tokens, responses=_FOR_ADMIN)
+def list_tokens(served: Served, _: Admin) -> dict[str, Any]:
+    return {"tokens": served.access.listed()}
+
+
+@router.delete("/v1/tokens/{name}", status_code=204, responses=_FOR_ADMIN)
+def revoke_token(served: Served, _: Admin, name: str) -> None:
+    served.access.revoke(name)
+
+
+def _emptied(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        yield from chunks_of(file)
+
+
+@router.get(
+    "/v1/archive",
+    response_class=Response,
+    responses={200: {"content": {_ARCHIVE: {}}}, **_FOR_ADMIN},
+)
+def export_archive(served: Served, _: Admin) -> Response:
+    """Everything that the database holds, at one moment."""
+    return StreamingResponse(_emptied(archives.export(served.hub)), media_type=_ARCHIVE)
+
+
+@router.post("/v1/archive", status_code=204, responses=_FOR_ADMIN, openapi_extra=FILE_BODY)
+async def restore_archive(request: Request, served: Served, _: Admin) -> None:
+    """Fill an empty database from an archive."""
+    async with spooled_body(request, math.inf) as body:
+        await anyio.to_thread.run_sync(
+            archives.restore, served.hub, chunks_of(body), limiter=served.publishers
+        )

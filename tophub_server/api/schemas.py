@@ -1,0 +1,264 @@
+"""The shapes of requests and responses."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tophub_server.core.diff import Kind
+from tophub_server.core.findings import Severity
+from tophub_server.core.matching import Match, Status
+from tophub_server.core.records import Format
+from tophub_server.core.verdicts import Engine, Evidence, Outcome
+
+EXAMPLE_TARGET = "ext_dev -device=vta -keys=cpu -model=pynq_1x16_i8w8a32_15_15_18_17"
+EXAMPLE_WORKLOAD = [
+    "conv2d_transpose_packed.vta",
+    ["TENSOR", [1, 64, 4, 4, 1, 16], "int8"],
+    ["TENSOR", [32, 64, 4, 4, 16, 16], "int8"],
+    [2, 2],
+    [1, 1, 1, 1],
+    "int32",
+    [0, 0],
+]
+MAX_SKIPPED_LINES = 64
+
+Workload = Annotated[
+    list[Any] | str,
+    Field(
+        description="A JSON list, that list as text, or the tuple as TVM prints it.",
+        examples=[EXAMPLE_WORKLOAD],
+    ),
+]
+
+
+class FieldDifference(BaseModel):
+    name: str = Field(examples=["output_padding"])
+    stored: Any = Field(description="Null if absent.", examples=[None])
+    asked: Any = Field(examples=[[0, 0]])
+
+
+class Finding(BaseModel):
+    code: str = Field(examples=["signature_mismatch"])
+    severity: Severity
+    message: str
+    line: int | None = Field(None, examples=[65])
+    fields: list[FieldDifference] = []
+
+
+class Problem(BaseModel):
+    """RFC 9457."""
+
+    type: str = "about:blank"
+    title: str = Field(examples=["Not Found"])
+    status: int = Field(examples=[404])
+    detail: str = Field(examples=["there is no package vtaa; this server has cuda, vta"])
+    findings: list[Finding] = []
+
+
+class VersionSummary(BaseModel):
+    package: str = Field(examples=["vta"])
+    version: str = Field(examples=["v0.09"])
+    records: int = Field(examples=[106])
+    sha256: str
+    format: Format
+    origin: Literal["import", "upload", "retire"]
+    message: str
+    publisher: str = Field(description="The name of the token that published it.")
+    tvm_version: str | None = Field(description="The TVM that wrote its log, if that says.")
+    created: float = Field(description="Seconds since 1970.")
+    yanked: str | None = Field(description="The reason, if it is yanked.")
+
+
+class Version(VersionSummary):
+    findings: list[Finding]
+    new: bool = Field(False, description="Whether this request made the version.")
+
+
+class Package(BaseModel):
+    package: str = Field(examples=["vta"])
+    newest: str | None = Field(description="Null if every version is yanked.", examples=["v0.10"])
+    versions: list[VersionSummary] = Field(description="Oldest first.")
+
+
+class PackageSummary(BaseModel):
+    package: str = Field(examples=["vta"])
+    newest: str | None = Field(examples=["v0.10"])
+    records: int = Field(description="Of the newest version.")
+    versions: list[str]
+
+
+class Packages(BaseModel):
+    packages: list[PackageSummary]
+
+
+class Verdict(BaseModel):
+    line: int
+    verdict: Outcome
+    evidence: Evidence | None
+    reason: str
+    metrics: dict[str, Any]
+    engine: Engine
+    tvm_version: str | None
+    device: str | None
+
+
+class Query(BaseModel):
+    target: str | dict[str, Any] = Field(examples=[EXAMPLE_TARGET])
+    workload: Workload
+    described: Workload | None = Field(
+        None, description="For a MetaSchedule hash: the convolution that it computes."
+    )
+    tvm_version: str | None = Field(None, description="The asker's, to explain a miss.")
+    skip_lines: list[int] = Field(
+        [], max_length=MAX_SKIPPED_LINES, description="Records that the asker cannot load."
+    )
+
+
+class LookupRequest(BaseModel):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {
+                    "package": "vta@v0.08",
+                    "queries": [{"target": EXAMPLE_TARGET, "workload": EXAMPLE_WORKLOAD}],
+                }
+            ]
+        }
+    )
+    package: str | list[str] | None = Field(
+        None, description="`package[@version]`, or several: the first that answers wins."
+    )
+    suggest: bool = False
+    same_model: bool = Field(False, description="Refuse records tuned on another device.")
+    count: bool = Field(True, description="Count misses in the miss list.")
+    queries: list[Query]
+
+
+class Source(BaseModel):
+    package: str = Field(examples=["vta"])
+    version: str = Field(examples=["v0.08"])
+    line: int = Field(examples=[65])
+
+
+class Suggestion(BaseModel):
+    record: dict[str, Any]
+    basis: str
+    measured: Literal[False]
+
+
+class Result(BaseModel):
+    status: Status
+    match: Match | None
+    record: dict[str, Any] | None = Field(description="A log line, ready for TVM to decode.")
+    source: Source | None
+    findings: list[Finding]
+    suggestion: Suggestion | None
+    verdicts: list[Verdict] = Field(description="The record's, oldest first.")
+
+
+class Results(BaseModel):
+    results: list[Result]
+
+
+class DiffSummary(BaseModel):
+    added: int
+    removed: int
+    changed: int
+    rekeyed: int = Field(examples=[3])
+    unchanged: int = Field(examples=[103])
+
+
+class DiffSide(BaseModel):
+    line: int
+    cost: float
+    target: str
+    key: list[Any]
+
+
+class DiffEntry(BaseModel):
+    kind: Kind
+    template: str
+    signature: dict[str, Any]
+    target: str
+    device: str
+    lost: bool = Field(description="A compiler that hit the old key now misses.")
+    old: DiffSide | None = Field(alias="from")
+    new: DiffSide | None = Field(alias="to")
+    cost_ratio: float | None = Field(description="New cost over old.")
+    fields: list[FieldDifference] = Field(description="`stored` is old, and `asked` new.")
+    knobs: list[FieldDifference]
+    findings: list[Finding]
+
+
+class Diff(BaseModel):
+    summary: DiffSummary
+    lost_keys: int
+    total: int = Field(description="How many entries pass the filters, on all pages.")
+    entries: list[DiffEntry]
+
+
+class Miss(BaseModel):
+    target: str
+    workload: list[Any]
+    described: list[Any] | None
+    packages: list[str]
+    same_model: bool
+    count: int
+    first_seen: float
+    last_seen: float
+    findings: list[Finding]
+
+
+class Misses(BaseModel):
+    misses: list[Miss]
+    total: int
+
+
+class Yank(BaseModel):
+    reason: str = Field(examples=["tuned on a throttled board"])
+
+
+class Retirement(BaseModel):
+    line: int = Field(ge=1, examples=[688])
+    reason: str = Field(examples=["reads past its buffer"])
+
+
+class KeptLog(BaseModel):
+    id: int
+    sha256: str
+    model: str
+    size: int
+    publisher: str
+    tvm_version: str | None
+    created: float
+
+
+class KeptLogs(BaseModel):
+    logs: list[KeptLog]
+
+
+class TokenRequest(BaseModel):
+    name: str = Field(examples=["ci"])
+    packages: list[str] = Field(
+        [], max_length=100, description="Names or patterns; none reads only.", examples=[["team-*"]]
+    )
+
+
+class Token(BaseModel):
+    name: str
+    packages: list[str]
+    created: float
+    revoked: bool
+
+
+class NewToken(Token):
+    token: str = Field(description="Shown this once.")
+
+
+class Tokens(BaseModel):
+    tokens: list[Token]
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+    version: str

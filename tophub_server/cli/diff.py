@@ -1,0 +1,60 @@
+from typing import Annotated, Any
+
+import typer
+
+from tophub_server.cli.common import Json, Templates, print_json, say
+
+SHOWN = 50
+
+
+def diff(
+    old: Annotated[str, typer.Argument(metavar="SOURCE", help="The older file or version.")],
+    new: Annotated[str, typer.Argument(metavar="SOURCE", help="The newer one.")],
+    show_all: Annotated[
+        bool, typer.Option("--all", help=f"List more than the first {SHOWN} entries.")
+    ] = False,
+    templates: Templates = None,
+    as_json: Json = False,
+) -> None:
+    """Show what was added, removed, changed and rekeyed."""
+    from tophub_server.cli.sources import diff_sources
+    from tophub_server.service.templates import load_registry
+
+    document = diff_sources(old, new, load_registry(templates))
+    if as_json:
+        print_json(document)
+    else:
+        _show(document, None if show_all else SHOWN)
+
+
+def _show(document: dict[str, Any], limit: int | None) -> None:
+    from tophub_server.cli.display import print_findings, print_table
+
+    entries = document["entries"]
+    say(", ".join(f"{count:,} {kind}" for kind, count in document["summary"].items()))
+    if document["lost_keys"]:
+        say(f"Keys that a compiler used to hit and now misses: {document['lost_keys']:,}")
+    if entries:
+        print_table(("Kind", "Line", "Operator", "Device", "Change"), map(_row, entries[:limit]))
+    if limit and len(entries) > limit:
+        say(f"… and {len(entries) - limit:,} more; --all lists them")
+    print_findings([finding for entry in entries for finding in entry["findings"]])
+
+
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    from tophub_server.core.findings import FieldDifference, show_value
+    from tophub_server.core.keys import freeze, is_tensor
+
+    sides = [side for side in (entry["from"], entry["to"]) if side]
+    tensors = [v for v in map(freeze, entry["signature"]["fields"].values()) if is_tensor(v)]
+    changes = [str(FieldDifference(**field)) for field in (*entry["fields"], *entry["knobs"])]
+    if entry["kind"] != "rekeyed":
+        ratio = f" ({entry['cost_ratio']:.2f}×)" if entry["cost_ratio"] else ""
+        changes.insert(0, " → ".join(f"{side['cost'] * 1e3:.4g} ms" for side in sides) + ratio)
+    return (
+        entry["kind"] + (", key lost" if entry["lost"] else ""),
+        " → ".join(dict.fromkeys(str(side["line"]) for side in sides)),
+        " ".join([entry["template"], *map(show_value, tensors[:2])]),
+        entry["device"],
+        "; ".join(changes),
+    )

@@ -1,0 +1,117 @@
+"""Finds, downloads and sends what `tophub import` is given."""
+
+import http.client
+import io
+import shutil
+import tempfile
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from tophub_server.cli import remote
+from tophub_server.cli.common import note
+from tophub_server.cli.display import progress_bar
+from tophub_server.client import ServerError
+from tophub_server.core.errors import BadInput
+from tophub_server.core.versions import Number, parse_file_name
+from tophub_server.formats import meta_schedule
+
+REFUSALS = (409, 413, 422)
+"""The statuses with which the server says no to a log, rather than to its sender."""
+_SQLITE = b"SQLite format 3\0"
+_TIMEOUT = 3600.0
+
+
+def import_all(
+    paths: Sequence[str], message: str, force: bool
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The Versions, and the files that were refused. One refusal does not stop the others."""
+    if len(paths) == 1 and _is_archive(paths[0]):
+        return _restore(Path(paths[0])), []
+    files = sorted((_named(file), file) for path in paths for file in _expanded(path))
+    transport, versions, refusals = remote.transport(), [], []
+    with progress_bar() as progress:
+        for (package, number), file in progress.track(files, description="Importing"):
+            query = {"version": str(number), "message": message, "force": force}
+            route = f"/v1/packages/{package}/versions"
+            try:
+                with _opened(file) as body:
+                    sent = transport.json("POST", route, query=query, body=body, timeout=_TIMEOUT)
+                versions.append(sent)
+            except ServerError as error:
+                if error.status not in REFUSALS:
+                    raise
+                note(f"{file}: {error}")
+                refusals.append({"file": file, "detail": str(error), "findings": error.findings})
+    return versions, refusals
+
+
+def _is_url(text: str) -> bool:
+    return text.startswith(("http://", "https://"))
+
+
+def _is_archive(text: str) -> bool:
+    if _is_url(text) or not Path(text).is_file():
+        return False
+    with Path(text).open("rb") as file:
+        return file.read(len(_SQLITE)) == _SQLITE
+
+
+def _restore(path: Path) -> list[dict[str, Any]]:
+    transport, client = remote.transport(), remote.client()
+    with path.open("rb") as archive:
+        transport.json("POST", "/v1/archive", body=archive, timeout=_TIMEOUT)
+    packages = transport.json("GET", "/v1/packages")["packages"]
+    return [client.version(f"{p['package']}@{v}") for p in packages for v in p["versions"]]
+
+
+def _named(file: str) -> tuple[str, Number]:
+    path = urllib.parse.unquote(urllib.parse.urlsplit(file).path) if _is_url(file) else file
+    return parse_file_name(Path(path).name)
+
+
+def _expanded(text: str) -> list[str]:
+    path = Path(text)
+    if _is_url(text):
+        return [text]
+    path.stat()
+    if not path.is_dir() or meta_schedule.database_files(path):
+        return [text]
+    found = []
+    for child in sorted(map(str, path.iterdir())):
+        try:
+            _named(child)
+        except BadInput as error:
+            if child.endswith((".log", ".log.gz")):
+                note(f"skipped: {error}")
+        else:
+            found.append(child)
+    if not found:
+        raise BadInput(f"{text} holds no file named {{package}}_{{version}}.log")
+    return found
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[IO[bytes]]:
+    if _is_url(file):
+        with tempfile.TemporaryFile() as copy:
+            _download(file, copy)
+            yield copy
+    elif Path(file).is_dir():
+        yield io.BytesIO(meta_schedule.read_database(Path(file)))
+    else:
+        with Path(file).open("rb") as opened:
+            yield opened
+
+
+def _download(url: str, copy: IO[bytes]) -> None:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            shutil.copyfileobj(response, copy)
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BadInput(f"cannot download {url}: {error}") from None

@@ -1,0 +1,107 @@
+"""A SOURCE: a file, which needs no server, or `package[@version]`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tophub_server.cli import remote
+from tophub_server.cli.common import note
+from tophub_server.core.errors import BadInput
+from tophub_server.core.index import MemoryIndex
+from tophub_server.core.matching import Layer
+from tophub_server.core.registry import BUILTIN, Registry
+from tophub_server.core.versions import parse_file_name, parse_source
+from tophub_server.formats.log import Log, read, read_file
+from tophub_server.service.answers import Answerer, History, make_query
+from tophub_server.service.diffs import diff_records
+
+_FILE_SUFFIXES = (".log", ".json", ".jsonl", ".gz", ".txt", ".best")
+
+Queries = Sequence[tuple[str, Any]]
+"""Targets and workloads."""
+
+
+@dataclass(frozen=True)
+class FileSource:
+    name: str
+    registry: Registry
+
+    def log(self) -> Log:
+        try:
+            return read_file(self.name)
+        except BadInput as error:
+            raise BadInput(f"{self.name}: {error}") from None
+
+    def lookup(
+        self, queries: Queries, *, suggest: bool = False, same_model: bool = False
+    ) -> list[dict[str, Any]]:
+        log = readable_log(self)
+        layer = Layer(*self._named(), MemoryIndex(log.records, self.registry))
+        answerer = Answerer(self.registry, History())
+        asked = (
+            make_query(self.registry, *query, format=log.format, same_model=same_model)
+            for query in queries
+        )
+        # Through JSON, so that a file's results are like a server's to the last tuple.
+        return [json.loads(json.dumps(answerer.result(q, [layer], suggest))) for q in asked]
+
+    def _named(self) -> tuple[str, str | None]:
+        try:
+            package, number = parse_file_name(Path(self.name).name)
+        except BadInput:
+            return self.name, None
+        return package, str(number)
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    name: str
+
+    def log(self) -> Log:
+        return read([remote.client().download(self.name)])
+
+    def lookup(
+        self, queries: Queries, *, suggest: bool = False, same_model: bool = False
+    ) -> list[dict[str, Any]]:
+        client = remote.client()
+        if not queries:
+            client.version(self.name)
+        asked = [{"target": target, "workload": workload} for target, workload in queries]
+        return client.lookup(asked, package=self.name, suggest=suggest, same_model=same_model)
+
+
+def open_source(text: str, registry: Registry = BUILTIN) -> FileSource | StoredSource:
+    """A file wins over a package of the same name; a folder does so if it is a database."""
+    path = Path(text)
+    is_file = path.exists() and (not path.is_dir() or any(path.glob("*workload.json*")))
+    if is_file or "/" in text or "\\" in text or text.endswith(_FILE_SUFFIXES):
+        return FileSource(text, registry)
+    parse_source(text)
+    return StoredSource(text)
+
+
+def readable_log(source: FileSource | StoredSource) -> Log:
+    """The log, with its broken lines reported on stderr. One with nothing else is an error."""
+    log = source.log()
+    if log.findings and not log.records:
+        first = log.findings[0]
+        raise BadInput(f"{source.name}:{first.line}: {first.message}")
+    for finding in log.findings[:10]:
+        note(f"{source.name}:{finding.line}: skipped: {finding.message}")
+    if len(log.findings) > 10:
+        note(f"{source.name}: {len(log.findings) - 10:,} more lines were skipped")
+    return log
+
+
+def diff_sources(old: str, new: str, registry: Registry) -> dict[str, Any]:
+    """The server compares two versions of one package; anything else is compared here."""
+    sources = [open_source(text, registry) for text in (old, new)]
+    if all(isinstance(source, StoredSource) for source in sources):
+        (package, before), (other, after) = parse_source(old), parse_source(new)
+        if package == other:
+            query = {"from": str(before or "newest"), "to": str(after or "newest")}
+            return dict(remote.transport().json("GET", f"/v1/packages/{package}/diff", query=query))
+    before_log, after_log = map(readable_log, sources)
+    return diff_records(before_log.records, after_log.records, registry)

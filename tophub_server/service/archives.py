@@ -1,0 +1,54 @@
+"""Export and restore. An archive is a SQLite database, so later releases migrate it like any."""
+
+import tempfile
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import IO
+
+from tophub_server.core.errors import BadInput
+from tophub_server.service.errors import Conflict
+from tophub_server.service.hub import Hub
+from tophub_server.service.startup import rebuild_derived
+from tophub_server.store import schema, transfer
+from tophub_server.store.database import Database, DiskFull, StorageError
+
+
+def export(hub: Hub) -> IO[bytes]:
+    """An open file that has no name any more."""
+    hub.misses.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "archive")
+        with closing(Database(f"sqlite:///{path}")) as archive:
+            schema.upgrade(archive)
+            transfer.copy(hub.database, archive)
+        return path.open("rb")
+
+
+def restore(hub: Hub, body: Iterable[bytes]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "archive")
+        with path.open("wb") as file:
+            file.writelines(body)
+        with closing(Database(f"sqlite:///{path}")) as archive:
+            _open(archive)
+            try:
+                transfer.copy(archive, hub.database)
+            except transfer.NotEmpty:
+                raise Conflict(
+                    "an archive is restored into an empty database alone; start a server on a "
+                    "new one with --no-starter"
+                ) from None
+    hub.catalog.refresh()
+    rebuild_derived(hub)
+
+
+def _open(archive: Database) -> None:
+    try:
+        if not transfer.is_archive(archive):
+            raise BadInput("this is no archive of `tophub export`, or it is damaged")
+        schema.upgrade(archive)
+    except DiskFull:
+        raise
+    except StorageError:
+        raise BadInput("this is no archive of `tophub export`, or it is damaged") from None

@@ -1,0 +1,79 @@
+"""Lint and the gate's rules: the core's, with those of VTA and of verdicts added."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tophub_server.core import lint as core_lint
+from tophub_server.core import standing
+from tophub_server.core.findings import Finding
+from tophub_server.core.records import Record
+from tophub_server.core.registry import DEFAULT_RELEASE, Registry, Release
+from tophub_server.core.signatures import Signature
+from tophub_server.core.targets import parse_target
+from tophub_server.core.verdicts import Verdict
+from tophub_server.vta import rules as vta_rules
+
+MAX_STORED_FINDINGS = 1000
+_SEVERITIES = ("error", "warning", "info")
+
+
+def lint(
+    records: Iterable[Record], registry: Registry, release: Release = DEFAULT_RELEASE
+) -> list[Finding]:
+    return core_lint.lint(records, registry, release, _vta_faults)
+
+
+def gate(records: Sequence[Record], registry: Registry) -> list[Finding]:
+    """Lint, but only what no TVM at all could use is an error."""
+    errors = [finding for record in records for finding in unusable(record, registry)]
+    said = {(finding.code, finding.line) for finding in errors}
+    return errors + [
+        replace(finding, severity="warning") if finding.severity == "error" else finding
+        for finding in lint(records, registry)
+        if (finding.code, finding.line) not in said and finding.code != "shadowed"
+    ]
+
+
+def unusable(record: Record, registry: Registry) -> list[Finding]:
+    found = [f for f in core_lint.unusable(record, registry) if f.severity == "error"]
+    if not found and record.template.endswith(".vta"):
+        return list(_vta_faults(record, registry.signature(record.key)))
+    return found
+
+
+def _vta_faults(record: Record, signature: Signature) -> Iterator[Finding]:
+    if not signature.template.endswith(".vta"):
+        return
+    for fault in vta_rules.check(signature, record.config, parse_target(record.target)):
+        if fault.rule != "unusable_config":  # The core's own check of the knobs reports that.
+            yield Finding("incompatible_config", "error", str(fault), record.line)
+
+
+def about_verdict(verdict: Verdict, record: Record) -> Iterator[Finding]:
+    """Warnings about a record that is still served."""
+    if verdict.verdict in standing.FAULTS and not standing.limited_to_its_device(verdict):
+        message = (
+            f"The {verdict.engine} engine found this record {verdict.verdict}: {verdict.reason}. "
+            "That does not refute it; confirm with `tophub validate --engine legacy`."
+        )
+        yield Finding("doubted", "warning", message, record.line)
+    tuned, plain = verdict.metrics.get("time_s"), verdict.metrics.get("unscheduled_time_s")
+    if verdict.evidence == "device" and tuned and plain and tuned > plain:
+        message = (
+            f"On its own kind of device this record took {tuned:.3g} s, and the unscheduled "
+            f"operator {plain:.3g} s. Tune it again."
+        )
+        yield Finding("slower_than_unscheduled", "warning", message, record.line)
+
+
+def capped(findings: Iterable[Finding], more: int = 0) -> list[Finding]:
+    """The gravest findings, few enough to store and to send. `more` were dropped earlier."""
+    found = list(findings)
+    kept = heapq.nsmallest(
+        MAX_STORED_FINDINGS, found, key=lambda f: (_SEVERITIES.index(f.severity), f.line or 0)
+    )
+    if omitted := len(found) - len(kept) + more:
+        message = f"{omitted:,} more findings are not listed; `tophub lint` gives them all."
+        kept.append(Finding("more_findings", "info", message))
+    return kept

@@ -1,0 +1,71 @@
+"""The parts that every use case works with."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tophub_server.core.index import DERIVATION, signature_hash
+from tophub_server.core.matching import Query
+from tophub_server.core.verdicts import Verdict
+from tophub_server.service.answers import History
+from tophub_server.service.caching import Cache
+from tophub_server.service.catalog import Catalog
+from tophub_server.service.chores import attempt, repeating
+from tophub_server.service.indexes import Indexes
+from tophub_server.service.misses import MissCounter
+from tophub_server.service.settings import Settings
+from tophub_server.service.templates import load_registry
+from tophub_server.store import chains, schema
+from tophub_server.store.database import Connection, Database
+
+REFRESH_SECONDS = 0.2
+"""Another process's versions, verdicts and tokens show here within this time."""
+
+
+class Hub(History):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.registry = load_registry(settings.templates)
+        self.stamp = f"{self.registry.stamp}/{DERIVATION}"
+        self.database = Database(settings.database)
+        schema.upgrade(self.database)
+        self.catalog = Catalog(self.database)
+        self.catalog.refresh()
+        self.indexes = Indexes(self.database, self.registry)
+        self.misses = MissCounter(self.database, settings.max_misses)
+        self.comparisons: Cache[Any] = Cache(250_000, lambda diff: len(diff.changes) + 100)
+        # Threads that parse share one interpreter lock with lookups; more would only starve those.
+        self.parsing = threading.BoundedSemaphore(2)
+
+    def fresh_catalog(self) -> Catalog:
+        """With all that other processes have committed. Lookups do not wait for that."""
+        self.catalog.refresh()
+        return self.catalog
+
+    @contextmanager
+    def changing(self) -> Iterator[Connection]:
+        """A write that this process answers from as soon as it is committed."""
+        with self.database.writing() as connection:
+            yield connection
+        attempt(self.catalog.refresh)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Follow other processes, and write out the miss counts, until the block ends."""
+        with repeating(self.catalog.refresh, REFRESH_SECONDS), repeating(self.misses.flush, 1.0):
+            yield
+        attempt(self.misses.flush)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def verdicts(self, digest: bytes) -> Sequence[Verdict]:
+        return self.catalog.verdicts(digest)
+
+    def retirement(self, package: str, digest: bytes) -> str | None:
+        return self.catalog.retirement(package, digest)
+
+    def failed_targets(self, package: str, query: Query) -> Sequence[str]:
+        with self.database.reading() as connection:
+            return chains.failed_targets(connection, package, signature_hash(query.signature))

@@ -1,0 +1,118 @@
+"""The best valid trial for each key and target of a log, found in one pass."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+
+from tophub_server.core.findings import Finding
+from tophub_server.core.index import key_hash, signature_hash
+from tophub_server.core.records import Record
+from tophub_server.core.registry import Registry
+from tophub_server.core.targets import UNKNOWN_MODEL, parse_target
+from tophub_server.formats import autotvm
+from tophub_server.formats.log import Reader, decode_stored, retargeted
+from tophub_server.service.staging import Spool
+
+_REMEMBERED = 10_000
+
+
+def with_model(record: Record, model: str | None) -> Record:
+    """The record, naming its device. One that names a device already was measured there."""
+    target = parse_target(record.target)
+    if not model or target.model != UNKNOWN_MODEL:
+        return record
+    return retargeted(record, target.edited({"model": model}))
+
+
+class Winners:
+    """Holds a few numbers for each key and target; the winning lines wait in `spool`."""
+
+    def __init__(
+        self,
+        chunks: Iterable[bytes],
+        spool: Spool,
+        registry: Registry,
+        model: str | None,
+        is_barred: Callable[[Record], bool],
+    ) -> None:
+        self.reader = Reader()
+        self.tvm_version: str | None = None
+        self._spool, self._registry = spool, registry
+        self._slots: dict[int, int] = {}
+        self._costs, self._places, self._lines = array("d"), array("q"), array("q")
+        self._bars: dict[bytes, float] = {}
+        self._failed: dict[int, Record] = {}
+        self._notes: dict[str, tuple[int, int]] = {}
+        for trial in self.reader.records(chunks, self._surely_loses):
+            self.tvm_version = self.tvm_version or trial.tvm_version
+            record = with_model(trial, model)
+            if model and parse_target(record.target).model != model:
+                self._note("other_model", record)
+            self._consider(record, is_barred)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __iter__(self) -> Iterator[Record]:
+        """In the order in which the log first has a valid trial for each."""
+        for place, line in zip(self._places, self._lines, strict=True):
+            yield decode_stored(self._spool.get(place), line, self.reader.format or "autotvm")
+
+    def _surely_loses(self, line: bytes) -> bool:
+        """Most trials lose to an earlier one with the very same task, and are never built."""
+        skimmed = autotvm.skim(line)
+        if skimmed is None:
+            return False
+        task, cost = skimmed
+        bar = self._bars.get(task)
+        if bar is not None and cost >= bar:
+            return True
+        if len(self._bars) > _REMEMBERED:
+            self._bars.clear()
+        self._bars[task] = cost
+        return False
+
+    def _consider(self, record: Record, is_barred: Callable[[Record], bool]) -> None:
+        slot = hash((key_hash(record), parse_target(record.target).identity))
+        index = self._slots.get(slot)
+        if record.failed:
+            if index is None and len(self._failed) < _REMEMBERED:
+                self._failed.setdefault(slot, record)
+        elif record.cost == 0 or is_barred(record):
+            self._note("implausible_cost" if record.cost == 0 else "refuted", record)
+            self._bars.clear()  # It has set a bar that the next trial need not pass.
+        elif index is None:
+            self._slots[slot] = len(self._lines)
+            self._failed.pop(slot, None)
+            self._costs.append(record.cost)
+            self._places.append(self._spool.add(record.text))
+            self._lines.append(record.line)
+        elif record.cost < self._costs[index]:
+            self._costs[index], self._lines[index] = record.cost, record.line
+            self._places[index] = self._spool.add(record.text)
+
+    def _note(self, code: str, record: Record) -> None:
+        line, count = self._notes.get(code, (record.line, 0))
+        self._notes[code] = line, count + 1
+
+    @property
+    def failures(self) -> set[tuple[int, str]]:
+        """The signature and target of each operator whose trials all failed."""
+        signature = self._registry.signature
+        return {(signature_hash(signature(r.key)), r.target) for r in self._failed.values()}
+
+    def findings(self) -> list[Finding]:
+        found = [
+            Finding("failed_trial", "info", f"Every trial of this {r.template} failed.", r.line)
+            for r in self._failed.values()
+        ]
+        for code, (line, count) in self._notes.items():
+            others = " Later trials are alike." if count > 1 else ""
+            found.append(Finding(code, "warning", _NOTES[code] + others, line))
+        return found
+
+
+_NOTES = {
+    "implausible_cost": "This trial has a cost of zero, which would win forever; it was left out.",
+    "refuted": "This trial was refuted or retired, and was left out.",
+    "other_model": "This trial names another device than the upload does, and keeps that name.",
+}

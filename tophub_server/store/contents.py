@@ -1,0 +1,108 @@
+"""Reading the records of a version."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, Select, and_, bindparam, func, select, union
+
+from tophub_server.core.index import Summary
+from tophub_server.store.database import Connection, Database
+from tophub_server.store.tables import entries, lines
+from tophub_server.store.versions import Content
+
+PAGE = 2000
+ALIKE_LIMIT = 24
+NEIGHBOUR_LIMIT = 4
+
+
+class Line(NamedTuple):
+    number: int
+    text: bytes
+
+
+HELD = and_(
+    entries.c.chain_id == bindparam("chain"),
+    entries.c.since <= bindparam("step"),
+    entries.c.until > bindparam("step"),
+)
+"""The entries of the version whose `parameters` are bound."""
+
+SUMMARY_COLUMNS = [entries.c[name] for name in Summary._fields]
+_LINES = select(entries.c.line, lines.c.text).join_from(entries, lines).where(HELD)
+_WITH_SIGNATURE = _LINES.where(entries.c.signature == bindparam("signature"))
+
+
+def _neighbours() -> Iterator[Select[Any]]:
+    held = select(entries.c.line, entries.c.digest).where(HELD)
+    for name in ("near_a", "near_b"):
+        column, value = entries.c[name], bindparam(name, type_=BigInteger)
+        yield held.where(column == value).limit(ALIKE_LIMIT)
+        yield held.where(column > value).order_by(column).limit(NEIGHBOUR_LIMIT)
+        yield held.where(column < value).order_by(column.desc()).limit(NEIGHBOUR_LIMIT)
+    described = bindparam("near_b", type_=BigInteger)
+    yield held.where(entries.c.near_a == described).limit(NEIGHBOUR_LIMIT)
+
+
+_NEAR = union(*(query.subquery().select() for query in _neighbours())).subquery()
+_AROUND = select(_NEAR.c.line, lines.c.text).join_from(
+    _NEAR, lines, _NEAR.c.digest == lines.c.digest
+)
+
+
+def parameters(content: Content, **more: object) -> dict[str, object]:
+    return {"chain": content.chain_id, "step": content.step, **more}
+
+
+def with_signature(connection: Connection, content: Content, signature: int) -> list[Line]:
+    rows = connection.execute(_WITH_SIGNATURE, parameters(content, signature=signature))
+    return sorted(map(Line._make, rows))
+
+
+def around(connection: Connection, content: Content, position: tuple[int, int]) -> list[Line]:
+    """A bounded number of records, however large the version is."""
+    bound = parameters(content, near_a=position[0], near_b=position[1])
+    return sorted(map(Line._make, connection.execute(_AROUND, bound)))
+
+
+def at(connection: Connection, content: Content, numbers: Collection[int]) -> list[Line]:
+    wanted = sorted(n for n in numbers if 0 < n <= content.last_line)
+    found: list[Line] = []
+    for start in range(0, len(wanted), PAGE):
+        query = _LINES.where(entries.c.line.in_(wanted[start : start + PAGE]))
+        found += map(Line._make, connection.execute(query, parameters(content)))
+    return sorted(found)
+
+
+def walk(database: Database, content: Content) -> Iterator[Line]:
+    """Every record in line order. No connection is held while the caller works."""
+    for start in range(1, content.last_line + 1, PAGE):
+        query = _LINES.where(entries.c.line.between(start, start + PAGE - 1))
+        with database.reading() as connection:
+            page = sorted(map(Line._make, connection.execute(query, parameters(content))))
+        yield from page
+
+
+def summaries(connection: Connection, content: Content) -> list[Summary]:
+    query = select(*SUMMARY_COLUMNS).where(HELD).order_by(entries.c.line)
+    return list(map(Summary._make, connection.execute(query, parameters(content)).all()))
+
+
+def same_records(connection: Connection, first: Content, second: Content) -> bool:
+    """Whether two versions hold the same lines, in whatever order."""
+    if first.records != second.records:
+        return False
+    query = select(entries.c.digest).where(HELD)
+    one, other = ({*connection.scalars(query, parameters(c))} for c in (first, second))
+    return one == other
+
+
+def census(connection: Connection, content: Content) -> list[tuple[str, str, int]]:
+    """How many records there are for each template and target."""
+    group = (entries.c.template, entries.c.target)
+    query = select(*group, func.count()).where(HELD).group_by(*group)
+    return [(name, target, n) for name, target, n in connection.execute(query, parameters(content))]
+
+
+def text_of(connection: Connection, digest: bytes) -> bytes:
+    query = select(lines.c.text).where(lines.c.digest == digest)
+    return bytes(connection.execute(query).scalar_one())

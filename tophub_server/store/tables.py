@@ -1,0 +1,240 @@
+"""The schema. `migrations/` builds it, and a test holds the two equal.
+
+A version is a *step* of a *chain*. An entry puts a record on a line of a chain for the steps
+`since <= step < until`, so an upload writes only the entries that it changes, and the other
+records keep their line numbers.
+"""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+FOREVER = 2**31 - 1
+"""The `until` of an entry that no step has replaced."""
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "ck": "ck_%(table_name)s_%(constraint_name)s",
+    }
+)
+
+# `generation` rises with each change that server processes cache, which is stamped with it.
+# Updating a row also serves as a lock that works alike on both databases.
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
+
+packages = Table(
+    "packages",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("created", Double, nullable=False),
+)
+
+# Records, and MetaSchedule's workloads, once each however many versions hold them.
+lines = Table(
+    "lines",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("text", LargeBinary, nullable=False),
+)
+
+logs = Table(
+    "logs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("package", ForeignKey("packages.name"), nullable=False),
+    Column("sha256", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("publisher", Text, nullable=False),
+    Column("tvm_version", Text),
+    Column("created", Double, nullable=False),
+    UniqueConstraint("package", "sha256", "model"),
+)
+
+log_chunks = Table(
+    "log_chunks",
+    metadata,
+    Column("log_id", ForeignKey("logs.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("zstd", LargeBinary, nullable=False),
+)
+
+chains = Table(
+    "chains",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("format", Text, nullable=False),
+    Column("last_step", Integer, nullable=False),
+    Column("stamp", Text, nullable=False),
+    CheckConstraint("format IN ('autotvm', 'ansor', 'meta_schedule')", name="format"),
+)
+
+entries = Table(
+    "entries",
+    metadata,
+    Column("chain_id", ForeignKey("chains.id"), primary_key=True),
+    Column("line", Integer, primary_key=True),
+    Column("since", Integer, primary_key=True),
+    Column("until", Integer, nullable=False),
+    Column("digest", ForeignKey("lines.digest"), nullable=False),
+    # The rest is derived from the line, by the registry that `chains.stamp` names.
+    Column("signature", BigInteger, nullable=False),
+    Column("key", BigInteger, nullable=False),
+    Column("config", BigInteger, nullable=False),
+    Column("cost", Double),
+    Column("template", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("near_a", BigInteger, nullable=False),
+    Column("near_b", BigInteger, nullable=False),
+    CheckConstraint("since < until", name="steps"),
+    CheckConstraint("cost >= 0", name="cost"),
+    Index(None, "chain_id", "signature"),
+    Index(None, "chain_id", "near_a"),
+    Index(None, "chain_id", "near_b"),
+    sqlite_with_rowid=False,
+)
+
+versions = Table(
+    "versions",
+    metadata,
+    Column("package", ForeignKey("packages.name"), primary_key=True),
+    Column("major", Integer, primary_key=True),
+    Column("minor", Integer, primary_key=True),
+    Column("origin", Text, nullable=False),
+    Column("chain_id", ForeignKey("chains.id"), nullable=False),
+    Column("step", Integer, nullable=False),
+    Column("records", Integer, nullable=False),
+    Column("last_line", Integer, nullable=False),
+    Column("sha256", Text, nullable=False),
+    Column("log_id", ForeignKey("logs.id")),
+    Column("message", Text, nullable=False),
+    Column("publisher", Text, nullable=False),
+    Column("tvm_version", Text),
+    Column("findings", JSON, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("yank_reason", Text),
+    Column("generation", BigInteger, nullable=False, index=True),
+    UniqueConstraint("chain_id", "step"),
+    CheckConstraint("origin IN ('import', 'upload', 'retire')", name="origin"),
+    CheckConstraint("origin <> 'import' OR log_id IS NOT NULL", name="import_has_bytes"),
+    CheckConstraint("yank_reason <> ''", name="yank_has_reason"),
+)
+
+# Operators of an upload for which every trial failed. No version holds them.
+failures = Table(
+    "failures",
+    metadata,
+    Column("package", ForeignKey("packages.name"), primary_key=True),
+    Column("signature", BigInteger, primary_key=True),
+    Column("target", Text, primary_key=True),
+)
+
+retirements = Table(
+    "retirements",
+    metadata,
+    Column("package", ForeignKey("packages.name"), primary_key=True),
+    Column("digest", ForeignKey("lines.digest"), primary_key=True),
+    Column("reason", Text, nullable=False),
+    Column("retired_by", Text, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("generation", BigInteger, nullable=False, index=True),
+)
+
+# No foreign key: `upload --validate` also remembers the records that it kept out.
+verdicts = Table(
+    "verdicts",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("digest", LargeBinary, nullable=False, index=True),
+    Column("verdict", Text, nullable=False),
+    Column("evidence", Text),
+    Column("reason", Text, nullable=False),
+    Column("metrics", JSON, nullable=False),
+    Column("engine", Text, nullable=False),
+    Column("tvm_version", Text),
+    Column("device", Text),
+    Column("created", Double, nullable=False),
+    Column("generation", BigInteger, nullable=False, index=True),
+    CheckConstraint(
+        "verdict <> 'correct' OR "
+        "coalesce(evidence, '') IN ('device', 'host', 'emulated', 'simulated')",
+        name="correct_has_run",
+    ),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("sha256", Text, nullable=False, unique=True),
+    Column("packages", JSON, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("revoked", Boolean, nullable=False),
+)
+
+misses = Table(
+    "misses",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("query", JSON, nullable=False),
+    Column("count", BigInteger, nullable=False),
+    Column("first_seen", Double, nullable=False),
+    Column("last_seen", Double, nullable=False),
+    Index(None, "count", "last_seen"),
+)
+
+# `version` is null while the job screens an upload.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("package", Text, nullable=False),
+    Column("version", Text),
+    Column("format", Text, nullable=False),
+    Column("engine", Text, nullable=False),
+    Column("requested_by", Text, nullable=False),
+    Column("created", Double, nullable=False),
+    Index(None, "package", "version"),
+    CheckConstraint("engine IN ('current', 'legacy')", name="engine"),
+)
+
+# One distinct piece of a job's work. `due` ends the lease of its holder.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("job_id", ForeignKey("jobs.id"), nullable=False, index=True),
+    Column("backend", Text, nullable=False),
+    Column("records", JSON, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("holder", Text),
+    Column("due", Double),
+    Column("verdicts", JSON),
+    Index(None, "state", "backend", "id"),
+    CheckConstraint("state IN ('queued', 'running', 'done')", name="state"),
+    CheckConstraint("(state = 'running') = (holder IS NOT NULL)", name="running_has_holder"),
+)

@@ -1,0 +1,34 @@
+"""Tokens, of which only the hashes are stored."""
+
+from typing import NamedTuple
+
+from sqlalchemy import select, update
+
+from tophub_server.store.database import Connection, bump, upsert
+from tophub_server.store.tables import tokens
+
+
+class Token(NamedTuple):
+    name: str
+    sha256: str
+    packages: list[str]
+    created: float
+    revoked: bool
+
+
+def add(connection: Connection, token: Token) -> bool:
+    """False if the name is taken."""
+    bump(connection)
+    new = upsert(connection, tokens).values(token._asdict()).on_conflict_do_nothing()
+    return connection.execute(new.returning(tokens.c.name)).first() is not None
+
+
+def revoke(connection: Connection, name: str) -> bool:
+    """False if there is no such token."""
+    bump(connection)
+    change = update(tokens).where(tokens.c.name == name).values(revoked=True)
+    return connection.execute(change).rowcount > 0
+
+
+def every(connection: Connection) -> list[Token]:
+    return list(map(Token._make, connection.execute(select(tokens).order_by(tokens.c.created))))

@@ -1,0 +1,136 @@
+"""Packages and their versions."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Row, and_, insert, select, update
+
+from tophub_server.core.findings import Finding
+from tophub_server.core.records import Format
+from tophub_server.core.versions import Number
+from tophub_server.store.database import Connection, bump, upsert
+from tophub_server.store.tables import chains, packages, versions
+
+Origin = Literal["import", "upload", "retire"]
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """The records of a version. They never change."""
+
+    chain_id: int
+    step: int
+    format: Format
+    records: int
+    last_line: int
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    package: str
+    number: Number
+    origin: Origin
+    content: Content
+    sha256: str
+    log_id: int | None
+    message: str
+    publisher: str
+    tvm_version: str | None
+    created: float
+    yank_reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.package}@{self.number}"
+
+
+_COLUMNS = select(*(c for c in versions.c if c.name != "findings"), chains.c.format).join_from(
+    versions, chains
+)
+
+
+def add_package(connection: Connection, name: str) -> None:
+    row = {"name": name, "created": time.time()}
+    connection.execute(upsert(connection, packages).on_conflict_do_nothing(), row)
+
+
+def add(connection: Connection, version: Version, findings: Sequence[Finding]) -> None:
+    connection.execute(
+        insert(versions).values(
+            package=version.package,
+            major=version.number.major,
+            minor=version.number.minor,
+            origin=version.origin,
+            chain_id=version.content.chain_id,
+            step=version.content.step,
+            records=version.content.records,
+            last_line=version.content.last_line,
+            sha256=version.sha256,
+            log_id=version.log_id,
+            message=version.message,
+            publisher=version.publisher,
+            tvm_version=version.tvm_version,
+            findings=[finding.to_json() for finding in findings],
+            created=version.created,
+            generation=bump(connection),
+        )
+    )
+
+
+def changed_since(connection: Connection, generation: int) -> list[Version]:
+    rows = connection.execute(_COLUMNS.where(versions.c.generation > generation))
+    return [_version(row) for row in rows]
+
+
+def get(connection: Connection, package: str, number: Number) -> Version | None:
+    row = connection.execute(_COLUMNS.where(_is(package, number))).first()
+    return None if row is None else _version(row)
+
+
+def newest(connection: Connection, package: str, *, even_yanked: bool = False) -> Version | None:
+    query = _COLUMNS.where(versions.c.package == package)
+    if not even_yanked:
+        query = query.where(versions.c.yank_reason.is_(None))
+    ordered = query.order_by(versions.c.major.desc(), versions.c.minor.desc())
+    row = connection.execute(ordered.limit(1)).first()
+    return None if row is None else _version(row)
+
+
+def findings(connection: Connection, version: Version) -> list[Finding]:
+    query = select(versions.c.findings).where(_is(version.package, version.number))
+    return [Finding.from_json(item) for item in connection.execute(query).scalar_one()]
+
+
+def set_findings(connection: Connection, version: Version, found: Sequence[Finding]) -> None:
+    change = update(versions).where(_is(version.package, version.number))
+    connection.execute(change.values(findings=[finding.to_json() for finding in found]))
+
+
+def set_yank(connection: Connection, version: Version, reason: str | None) -> None:
+    change = update(versions).where(_is(version.package, version.number))
+    connection.execute(change.values(yank_reason=reason, generation=bump(connection)))
+
+
+def _is(package: str, number: Number) -> ColumnElement[bool]:
+    return and_(
+        versions.c.package == package,
+        versions.c.major == number.major,
+        versions.c.minor == number.minor,
+    )
+
+
+def _version(row: Row[*tuple[Any, ...]]) -> Version:
+    return Version(
+        row.package,
+        Number(row.major, row.minor),
+        row.origin,
+        Content(row.chain_id, row.step, row.format, row.records, row.last_line),
+        row.sha256,
+        row.log_id,
+        row.message,
+        row.publisher,
+        row.tvm_version,
+        row.created,
+        row.yank_reason,
+    )
