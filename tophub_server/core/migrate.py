@@ -27,7 +27,7 @@ class _Plan(NamedTuple):
 
     workload: Workload
     spellings: tuple[_Spelled, ...]
-    finding: Finding | None
+    findings: tuple[Finding, ...]
     """What changes; without spellings, why they are left out."""
 
 
@@ -66,13 +66,12 @@ class Migration:
         stored = _Spelled(record.target, record.key, record.legacy_key)
         plan = self._plans.get(stored) or self._remember(stored, self._plan(record, stored))
         if not plan.spellings:
-            return self._leave_out(record, plan.finding)
+            return self._leave_out(record, plan.findings[0])
         # Under a key that TVM asks for, such a config would turn a slow build into a broken one.
         config = None if record.failed else plan.workload.config_finding(record.config)
         if config is not None and config.severity == "error":
             return self._leave_out(record, config)
-        if plan.finding is not None:
-            self.findings.append(replace(plan.finding, line=record.line))
+        self.findings += [replace(finding, line=record.line) for finding in plan.findings]
         return [
             record if new == stored else replace(record, **new._asdict(), text=b"")
             for new in plan.spellings
@@ -84,11 +83,10 @@ class Migration:
         self._plans[stored] = plan
         return plan
 
-    def _leave_out(self, record: Record, cause: Finding | None) -> list[Record]:
-        if cause is not None:
-            severity: Severity = "info" if record.failed else "error"
-            message = f"left out: {cause.message}"
-            self.findings.append(Finding(cause.code, severity, message, record.line, cause.fields))
+    def _leave_out(self, record: Record, cause: Finding) -> list[Record]:
+        severity: Severity = "info" if record.failed else "error"
+        message = f"left out: {cause.message}"
+        self.findings.append(Finding(cause.code, severity, message, record.line, cause.fields))
         return []
 
     def _plan(self, record: Record, stored: _Spelled) -> _Plan:
@@ -96,8 +94,17 @@ class Migration:
         try:
             spellings = self._spellings(record, stored, workload)
         except _LeftOut as left_out:
-            return _Plan(workload, (), left_out.finding)
-        return _Plan(workload, spellings, self._change(stored, spellings, workload))
+            return _Plan(workload, (), (left_out.finding,))
+        findings = (self._change(stored, spellings, workload), self._still_stale(workload))
+        return _Plan(workload, spellings, tuple(filter(None, findings)))
+
+    def _still_stale(self, workload: Workload) -> Finding | None:
+        reading = workload.reading
+        if reading.arguments is None or self._registry.spell(reading.signature, self._release):
+            return None
+        cause = workload.unspellable()
+        message = f"kept only for code that calls the template itself: {cause.message}"
+        return replace(cause, severity="warning", message=message)
 
     def _spellings(
         self, record: Record, stored: _Spelled, workload: Workload
@@ -125,6 +132,9 @@ class Migration:
         target_keys = None if self._every_spelling else parse_target(record.target).keys
         keys = registry.spell(reading.signature, release, target_keys)
         if not keys:
+            # Such as a dense with a bias: the release can spell it, though Relay never does.
+            if not self._every_spelling and registry.accepts(record.key, release):
+                return (record.key,)
             raise _LeftOut(workload.unspellable())
         if self._every_spelling:
             # A model that was not built through Relay's Python API may ask in shorthand.

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterable
 
+from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
 from tophub_server.core.migrate import migrate
 from tophub_server.core.records import Record
@@ -28,6 +29,9 @@ def rewrite_file(
     content = list(text.unpacked(chunks))
     reader = log.Reader()
     migrated, findings = migrate(reader.records(content), registry, release)
+    if reader.findings and reader.format is None:
+        first = reader.findings[0]
+        raise BadInput(f"no line is a record; line {first.line}: {first.message}")
     numbered = [*_comments(content), *((record.line, _line(record)) for record in migrated)]
     numbered.sort(key=lambda item: item[0])
     findings = sorted([*findings, *reader.findings], key=lambda finding: finding.line or 0)

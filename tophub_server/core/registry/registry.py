@@ -1,6 +1,7 @@
 """The registry: reads keys into signatures, and spells signatures for a release."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -63,13 +64,10 @@ class Registry:
 
     @cached_property
     def stamp(self) -> str:
-        """Changes whenever a key's signature could."""
-        meanings = [
-            (t.name, t.family, t.layout, t.grouping, sorted(t.defaults.items()))
-            for t in self.templates.values()
-        ]
-        owners = {name: reader.template.name for name, reader in self._readers.items()}
-        text = ascii((RULES_VERSION, meanings, owners, self._forms, legacy.ANCESTORS))
+        """Changes whenever a key's signature, or a finding about a record, could."""
+        text = ascii(
+            (RULES_VERSION, [_facts(t) for t in self.templates.values()], legacy.ANCESTORS)
+        )
         return sha256(text.encode()).hexdigest()[:16]
 
     def template(self, name: str) -> Template | None:
@@ -219,6 +217,16 @@ class Registry:
                 return revision
         return None
 
+    def accepts(self, key: Key, release: Release) -> bool:
+        """Whether the release's template takes these arguments, even if no build passes them."""
+        reading = self.read(key)
+        template = reading.template
+        if template is None or reading.flaw or not has_template(template, release):
+            return False
+        form = (key[0], tuple(reading.arguments or ()))
+        current = (revision for revision in template.revisions if revision.covers(release))
+        return any((r.name or template.name, r.arguments) == form for r in current)
+
     def longhand(self, key: Key) -> Key:
         """`key` with strides, padding and the like given for every axis and side."""
         reading = self.read(key)
@@ -260,6 +268,15 @@ def write(template: Template, revision: Revision, values: dict[str, Any]) -> lis
         values = {**values, "padding": values["padding"][:1]}
         keys.append((name, *[values[argument] for argument in revision.arguments]))
     return keys
+
+
+def _facts(template: Template) -> Template:
+    """The declaration without its prose, and without functions, whose `repr` is an address."""
+    return replace(
+        template,
+        revisions=tuple(replace(r, change="", when=None) for r in template.revisions),
+        knobs=tuple(replace(knob, when=None) for knob in template.knobs),
+    )
 
 
 def _name_at(reading: Reading, position: int) -> str:

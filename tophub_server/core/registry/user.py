@@ -79,6 +79,8 @@ def read_declarations(text: str, known: Mapping[str, Template]) -> list[Template
 def _template(name: str, table: _Template, known: Template | None) -> Template:
     base = known or Template(name, "other", ())
     family = table.family or base.family
+    if known and family != known.family:
+        raise BadInput(f"it is built in, with the family {known.family}")
     convolution = family in ("conv", "conv_transpose")
     added = [_revision(revision) for revision in table.revisions]
     revisions = sorted([*base.revisions, *added], key=lambda revision: revision.since)

@@ -17,7 +17,7 @@ from tophub_server.core.registry.builtin.vocabulary import (
     transformed_conv,
     transposed,
 )
-from tophub_server.core.registry.builtin.x86 import BLOCKED_CONV, UNROLLED_CONV
+from tophub_server.core.registry.builtin.x86 import BLOCKED_CONV, GROUPED_CONV
 from tophub_server.core.registry.declarations import history, revision
 
 
@@ -61,7 +61,7 @@ TEMPLATES = (
         ),
     ),
     conv("conv2d_NCHWc_int8.arm_cpu", "NCHW", BLOCKED_CONV, keys.CONV_WITH_LAYOUTS),
-    conv("group_conv2d_nchw.arm_cpu", "NCHW", UNROLLED_CONV, keys.GROUPED_CONV, since="0.8"),
+    conv("group_conv2d_nchw.arm_cpu", "NCHW", GROUPED_CONV, keys.GROUPED_CONV, since="0.8"),
     transposed("conv2d_transpose_nchw.arm_cpu", "NCHW", _SPATIAL_PACK),
     depthwise("depthwise_conv2d_nchw.arm_cpu", "NCHW", _DEPTHWISE_TILES + annotations(ann=3)),
     depthwise(
@@ -133,7 +133,7 @@ TEMPLATES = (
     ),
     depthwise("depthwise_conv2d_nhwc_dsp.arm_cpu", "NHWC", since="0.10"),
     dense("dense_dsp.arm_cpu", splits(2, tile_x=None, tile_y=None, tile_k=None), since="0.10"),
-    conv("conv2d_direct.micro_dev", "NCHW", (), keys.CONV_WITH_LAYOUT, until="0.9"),
+    conv("conv2d_direct.micro_dev", "NCHW", UNROLL, keys.CONV_WITH_LAYOUT, until="0.9"),
     # Bit-serial
     template(
         "bitserial_conv2d_nhwc.arm_cpu",

@@ -1,5 +1,7 @@
 """Templates for CUDA, which ROCm, OpenCL, Vulkan and Metal share."""
 
+from dataclasses import replace
+
 from tophub_server.core.registry.builtin import revisions as keys
 from tophub_server.core.registry.builtin.revisions import WINDOW
 from tophub_server.core.registry.builtin.vocabulary import (
@@ -128,7 +130,9 @@ _CONVOLUTIONS = (
     conv("group_conv2d_NCHWc_int8.cuda", "NCHW", _GROUPED + _INT8_REDUCTION, keys.GROUPED_CONV),
     conv("conv3d_ncdhw.cuda", "NCDHW", _DIRECT_3D, keys.CONV3D),
     # It shares the schedule of NCDHW, axis for axis, so the knobs' names mislead.
-    transformed_conv("conv3d_ndhwc.cuda", "NDHWC", _DIRECT_3D, revisions=keys.CONV3D),
+    conv(
+        "conv3d_ndhwc.cuda", "NDHWC", tuple(replace(k, axis=None) for k in _DIRECT_3D), keys.CONV3D
+    ),
     conv("conv3d_ndhwc_tensorcore.cuda", "NDHWC", _TENSORCORE_CONV, keys.CONV3D),
     conv("conv3d_cudnn.cuda", "NCDHW", during(choices("algo"), since="0.8"), _CUDNN_3D),
     template(
@@ -194,7 +198,7 @@ _PRODUCTS = (
     dense("dense_cublas.cuda"),
     dense("dense.rocm", until="0.9"),
     dense("dense_rocblas.rocm"),
-    dense("matmul_default.gpu", splits(2, tile_k="inner"), keys.MATMUL, since="0.8"),
+    dense("matmul_default.gpu", optional(splits(2, tile_k="inner")), keys.MATMUL, since="0.8"),
     dense("matmul_cublas.cuda", (), keys.MATMUL, since="0.8"),
     batch_matmul(
         "batch_matmul.cuda",

@@ -28,15 +28,16 @@ def _has_window(signature: Signature) -> bool:
     return not _is_pointwise(signature)
 
 
-_BLOCKS = splits(2, tile_ic="in_channels", tile_oc="out_channels") + ragged(
-    splits(2, tile_ow="out_w")
-)
+_ROW = ragged(splits(2, tile_ow="out_w"))
+_BLOCKS = splits(2, tile_ic="in_channels", tile_oc="out_channels") + _ROW
 BLOCKED_CONV = (
     _BLOCKS
     + only_if(_is_pointwise, choices("tile_oh"))
     + only_if(_has_window, choices("unroll_kw"))
 )
-UNROLLED_CONV = _BLOCKS + during(choices("unroll_kw"), since="0.7")
+_UNROLLED_CONV = _BLOCKS + during(choices("unroll_kw"), since="0.7")
+# The channel splits divide all channels, not those of one group.
+GROUPED_CONV = splits(2, tile_ic=None, tile_oc=None) + _ROW + choices("unroll_kw")
 _BITSERIAL_CONV = (
     splits(2, tile_co=None, tile_oh=None, tile_ow=None, tile_ah=None, tile_bco=None)
     + annotations(ann_reduce=4)
@@ -50,13 +51,13 @@ TEMPLATES = (
     conv("conv2d_NCHWc.x86", "NCHW", BLOCKED_CONV, keys.CONV_WITH_LAYOUTS),
     conv("conv2d_NCHWc_int8.x86", "NCHW", BLOCKED_CONV, keys.CONV_WITH_LAYOUTS),
     depthwise(
-        "depthwise_conv2d_NCHWc.x86", "NCHW", UNROLLED_CONV, revisions=keys.CONV_WITH_LAYOUTS
+        "depthwise_conv2d_NCHWc.x86", "NCHW", _UNROLLED_CONV, revisions=keys.CONV_WITH_LAYOUTS
     ),
-    conv("group_conv2d_nchw.x86", "NCHW", UNROLLED_CONV, keys.GROUPED_CONV, since="0.8"),
+    conv("group_conv2d_nchw.x86", "NCHW", GROUPED_CONV, keys.GROUPED_CONV, since="0.8"),
     conv("conv2d_nchw_dnnl.x86", "NCHW", since="0.9"),
     conv("conv2d_nhwc_dnnl.x86", "NHWC", since="0.9"),
-    conv("conv3d_ncdhw.x86", "NCDHW", UNROLLED_CONV, keys.CONV3D),
-    conv("conv3d_ndhwc.x86", "NDHWC", UNROLLED_CONV, keys.CONV3D),
+    conv("conv3d_ncdhw.x86", "NCDHW", _UNROLLED_CONV, keys.CONV3D),
+    conv("conv3d_ndhwc.x86", "NDHWC", _UNROLLED_CONV, keys.CONV3D),
     dense("dense_nopack.x86", splits(2, tile_y="rows", tile_x="columns", tile_k="inner")),
     dense(
         "dense_pack.x86",

@@ -1,0 +1,98 @@
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tophub_server.cli.common import ANSWER_IS_NO, Json, Templates, print_json, say, write_whole
+from tophub_server.core.errors import BadInput
+
+if TYPE_CHECKING:
+    from tophub_server.core.audit import Audited, BuildLog
+
+
+def audit(
+    build_log: Annotated[
+        Path, typer.Argument(metavar="BUILD_LOG", help="A build's output, or - for stdin.")
+    ],
+    against: Annotated[str, typer.Option(metavar="SOURCE", help="A file, or package[@version].")],
+    junit: Annotated[Path | None, typer.Option(help="Also write a JUnit XML report.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CAUSE", help="Do not fail on fallbacks of this cause; repeatable."),
+    ] = None,
+    templates: Templates = None,
+    as_json: Json = False,
+) -> None:
+    """Give the cause of each fallback in a TVM build's output. Exits 1 if there is any."""
+    from tophub_server.cli.sources import FileSource, open_source
+    from tophub_server.core import audit as auditing
+    from tophub_server.formats.junit import encode
+    from tophub_server.service.templates import load_registry
+
+    allowed = allow or []
+    if unknown := [cause for cause in allowed if cause not in auditing.CAUSES]:
+        raise BadInput(f"{unknown[0]!r} is no cause; there are {', '.join(auditing.CAUSES)}")
+    if junit and junit.exists() and any(map(junit.samefile, _existing(build_log, Path(against)))):
+        raise BadInput(f"{junit} is an input; name another file for the report")
+    source = open_source(against, load_registry(templates))
+    log = _read(build_log)
+    audited = auditing.audit(log, source.lookup(log.queries))
+    steps = auditing.next_steps(
+        audited, shlex.quote(against), is_file=isinstance(source, FileSource)
+    )
+    if junit:
+        write_whole(junit, [encode(log, audited, allowed)])
+    if as_json:
+        print_json(
+            {
+                "results": [item.to_json() for item in audited],
+                "findings": [finding.to_json() for finding in log.findings],
+                "summary": auditing.summary(audited),
+                "next": steps,
+            }
+        )
+    else:
+        _show(log, audited, steps)
+    if log.findings or any(item.cause.name not in allowed for item in audited):
+        raise typer.Exit(ANSWER_IS_NO)
+
+
+def _existing(*paths: Path) -> list[Path]:
+    return [path for path in paths if path.exists()]
+
+
+def _read(path: Path) -> "BuildLog":
+    from tophub_server.formats import build_log, text
+
+    chunks = text.chunks_of(sys.stdin.buffer) if str(path) == "-" else text.file_chunks(path)
+    try:
+        return build_log.parse_lines(line.decode(errors="replace") for line in text.lines(chunks))
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def _show(log: "BuildLog", audited: Sequence["Audited"], steps: Sequence[str]) -> None:
+    from tophub_server.cli.grouped import counted, print_grouped
+    from tophub_server.core.audit import CAUSES, summary
+    from tophub_server.core.findings import show_value
+
+    for item in audited:
+        say(f"line {item.fallback.line}: {item.cause.title}")
+        say(f"  {show_value(item.fallback.key)}")
+        say(f"  on {item.fallback.target}")
+        for detail in item.details:
+            say(f"  {detail}")
+        say()
+    print_grouped(log.findings)
+    if audited:
+        say(f"{counted(len(audited), 'fallback')}:")
+        for name, count in summary(audited).items():
+            say(f"  {count:>4}  {CAUSES[name].title} ({name})")
+        say("Next:")
+        for step in steps:
+            say(f"  {step}")
+    elif not log.findings:
+        say("No fallback is mentioned. TVM reports them on stderr: capture a build with 2>&1.")
