@@ -38,8 +38,9 @@ def judge(kernel: Kernel, case: Case) -> Verdict:
     try:
         machine = Remote(case.options.rpc) if case.options.rpc else Local()
         plan = plan_run(case.target, machine.processor(case.target), case.options.model)
-        notes = [plan.why, *([] if plan.is_own_build else [cross_compile(kernel, case.target)])]
         verdict = _run(kernel, machine, plan, case.options.seed)
+        # The kernel has compiled once by now, so a failure here is down to its own target.
+        notes = [plan.why, *([] if plan.is_own_build else [cross_compile(kernel, case.target)])]
     except Unavailable as error:
         return Verdict("unsupported", None, str(error))
     except CompileError as error:
