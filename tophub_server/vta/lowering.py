@@ -257,7 +257,8 @@ class _Lowering:
             wgt = wgt + counter * loop.wgt
         first = sum(map(len, self.kernels))
         self.kernels.append(self.isa.uop.encode(dst=acc, src=inp, wgt=wgt).astype("<u4").ravel())
-        return first + kernel.uops * np.arange(block.size).reshape(block.shape[:-1])
+        begins = np.arange(first, first + block.size * kernel.uops, kernel.uops)
+        return begins.reshape(block.shape[:-1])
 
 
 def _expressible(transfer: Transfer | None) -> Transfer:

@@ -18,7 +18,7 @@ from tophub_server.vta.plan import Plan
 from tophub_server.vta.rules import layer_faults, plan_faults
 
 # Bounds the search where the axes have very many divisors.
-MAX_TILINGS = 700
+MAX_TILINGS = 500
 _THREADED = ((2, 1), (1, 2))
 _UNTHREADED = ((1, 1),)
 
@@ -39,7 +39,7 @@ def suggest(asked: Signature, target: Target) -> Suggestion | None:
     default_fault = next(plan_faults(Plan(layer, Tiling(), hardware)))
     return Suggestion(
         None,
-        f"every tiling breaks a rule on {_describe(hardware)}. With every tile 1, {default_fault}",
+        f"Every tiling breaks a rule on {_describe(hardware)}. With every tile 1, {default_fault}.",
     )
 
 
@@ -120,16 +120,16 @@ def _cost(plan: Plan) -> tuple[int, int]:
 
 def _basis(plan: Plan) -> str:
     default = Plan(plan.layer, Tiling(), plan.hardware)
-    among = "with two virtual threads" if plan.threads > 1 else "(none has two virtual threads)"
-    versus = f"; TVM's default moves {default.bytes_moved:,}" if _is_legal(default) else ""
+    threads = "uses two virtual threads" if plan.threads > 1 else "can use no virtual threads"
+    versus = f", where TVM's default moves {default.bytes_moved:,}" if _is_legal(default) else ""
     return (
-        f"chosen by a cost model for {_describe(plan.hardware)}: of the legal configs tried {among}, "
-        f"it moves the fewest bytes, {plan.bytes_moved:,}{versus}"
+        f"Not measured: the legal config that a cost model ranks first on "
+        f"{_describe(plan.hardware)}. It {threads} and moves {plan.bytes_moved:,} bytes{versus}."
     )
 
 
 def _none(fault: Fault, hardware: Hardware) -> Suggestion:
-    return Suggestion(None, f"no config can work on {_describe(hardware)}. {fault}")
+    return Suggestion(None, f"No config can work on {_describe(hardware)}. {fault}.")
 
 
 def _describe(hardware: Hardware) -> str:

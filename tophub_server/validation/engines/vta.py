@@ -43,7 +43,7 @@ def validate(case: Case) -> Verdict:
 def run(program: Program, layer: Layer, seed: int = 0) -> Verdict:
     """Simulate a program on seeded operands, and compare its output with NumPy's."""
     hardware = program.isa.hardware
-    data, kernel = _operands(layer, hardware, seed)
+    data, kernel = operands(layer, hardware, seed)
     dram = host.fill_dram(program, layer, data, kernel)
     result = simulate(program.isa, program.stream, dram, seed)
     metrics: dict[str, Any] = {**result.counters, "instructions": len(program.stream)}
@@ -52,7 +52,7 @@ def run(program: Program, layer: Layer, seed: int = 0) -> Verdict:
         return Verdict("illegal", "simulated", trapped, metrics)
 
     actual = host.read_output(program, layer, dram)
-    comparison = compare(actual, _expected(layer, hardware, data, kernel))
+    comparison = compare(actual, expected(layer, hardware, data, kernel))
     metrics["max_error"] = comparison.max_error
     if not comparison.ok:
         reason = "; ".join(filter(None, [comparison.reason, trapped]))
@@ -105,7 +105,7 @@ def _check_limits(plan: Plan) -> None:
             raise BadInput(f"it needs {amount:,} {what}, and the simulator stops at {limit:,}")
 
 
-def _operands(layer: Layer, hardware: Hardware, seed: int) -> tuple[Array, Array]:
+def operands(layer: Layer, hardware: Hardware, seed: int) -> tuple[Array, Array]:
     """Sized so that the sums fill the output's range, since clipping would hide an error."""
     shift, ceiling = epilogue(hardware)
     terms = layer.inputs * layer.taps * hardware.block
@@ -123,7 +123,8 @@ def _operands(layer: Layer, hardware: Hardware, seed: int) -> tuple[Array, Array
     return draw(layer.data.shape, layer.data.dtype), draw(layer.kernel.shape, layer.kernel.dtype)
 
 
-def _expected(layer: Layer, hardware: Hardware, data: Array, kernel: Array) -> Array:
+def expected(layer: Layer, hardware: Hardware, data: Array, kernel: Array) -> Array:
+    """The packed output, after the tuning task's epilogue."""
     data, kernel = _unpack(data), _unpack(kernel)
     if layer.conv is None:
         sums = multiply(data, kernel.T, layer.out_dtype)
@@ -135,7 +136,8 @@ def _expected(layer: Layer, hardware: Hardware, data: Array, kernel: Array) -> A
     shift, ceiling = epilogue(hardware)
     clipped = np.clip(sums >> shift, 0, ceiling).astype(layer.data.dtype)
     split = clipped.reshape(layer.images, hardware.batch, -1, hardware.block, *sums.shape[2:])
-    return np.moveaxis(split, (1, 3), (-2, -1))
+    packed: Array = np.moveaxis(split, (1, 3), (-2, -1))
+    return packed
 
 
 def _unpack(packed: Array) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tophub_server.vta.isa import AluOp, Array, InstructionSet, Memory, Opcode
 from tophub_server.vta.simulator.products import Product, factorise, selector
@@ -19,7 +20,8 @@ _PIPELINE_DEPTH = 2
 
 def _shift_right(value: Array, by: Any) -> Array:
     """A negative distance shifts left."""
-    shifted: Array = (value >> np.maximum(by, 0)) << np.maximum(-by, 0)
+    immediate = by.ndim == 0 and by >= 0
+    shifted: Array = value >> by if immediate else np.where(by >= 0, value >> by, value << -by)
     return shifted
 
 
@@ -44,10 +46,10 @@ class Machine:
         self._hardware = hardware = isa.hardware
         rng = np.random.default_rng(seed)
 
-        def noise(depth: int, rows: int, dtype: str) -> Array:
+        def noise(depth: int, rows: int, dtype: DTypeLike) -> Array:
             return rng.integers(-128, 128, (depth, rows, hardware.block), np.int8).astype(dtype)
 
-        self._acc_type = f"<i{hardware.acc_bits // 8}"
+        self._acc_type = np.dtype(f"<i{hardware.acc_bits // 8}")
         self._buffers = {
             Memory.UOP: np.zeros((hardware.uop_depth, 1, 1), np.uint64),
             Memory.INP: noise(hardware.inp_depth, hardware.batch, "float32"),
@@ -56,7 +58,7 @@ class Machine:
         }
         self._out_type = f"<i{hardware.inp_bits // 8}"
         # For each kind of load: its buffer, the type in DRAM, and its counter.
-        self._loads: dict[int, tuple[Memory, str, str]] = {
+        self._loads: dict[int, tuple[Memory, DTypeLike, str]] = {
             Memory.UOP: (Memory.UOP, "<u4", "uop_load_nbytes"),
             Memory.INP: (Memory.INP, self._out_type, "inp_load_nbytes"),
             Memory.WGT: (Memory.WGT, f"<i{hardware.wgt_bits // 8}", "wgt_load_nbytes"),
@@ -156,15 +158,13 @@ class Machine:
         # An input or accumulator entry is `batch` matrix rows.
         lanes = np.arange(batch)
         inp, acc = (self._buffers[name].reshape(-1, block) for name in (Memory.INP, Memory.ACC))
-        inp_rows = selector(product.src[:, None, :] * batch + lanes[:, None])
-        acc_rows = selector(product.dst[:, :, None] * batch + lanes)
-        wgt, wgt_entries = self._buffers[Memory.WGT], selector(product.wgt)
+        left = _reader(inp, product.src[:, None, :] * batch + lanes[:, None], (-1, length))
+        right = _reader(self._buffers[Memory.WGT], product.wgt, (-1, length, block))
+        add = _adder(acc, (product.dst[:, :, None] * batch + lanes).reshape(len(product.dst), -1))
+        matmul = np.matmul if exact else _wide_matmul
 
         def multiply(_: int) -> None:
-            left = inp[inp_rows].reshape(-1, length)
-            right = wgt[wgt_entries].reshape(-1, length, block)
-            sums = left @ right if exact else (left.astype(np.float64) @ right).astype(np.int64)
-            acc[acc_rows] += sums.astype(acc_type).reshape(-1, block)
+            add(matmul(left(), right()).astype(acc_type))
 
         return multiply
 
@@ -211,7 +211,7 @@ class Machine:
             buffer = BUFFER_NAMES[memory]
             raise Trap("overflow", f"reaches {buffer} entry {entries.stop - 1:,} of {depth:,}")
 
-    def _dram_blocks(self, shape: tuple[int, ...], stride: int, dtype: str) -> Array:
+    def _dram_blocks(self, shape: tuple[int, ...], stride: int, dtype: DTypeLike) -> Array:
         """A view of DRAM whose item at each address is the strided block that starts there."""
         rows, columns, entry_rows, lanes = shape
         item = np.dtype(dtype).itemsize
@@ -220,6 +220,33 @@ class Machine:
         addresses = max(len(self._dram) // entry - reach + 1, 0)
         strides = (entry, stride * entry, entry, lanes * item, item)
         return np.ndarray((addresses, *shape), dtype, self._dram, strides=strides)
+
+
+def _reader(buffer: Array, indices: Array, shape: tuple[int, ...]) -> Callable[[], Array]:
+    """Consecutive entries need no copy: one view shows whatever the buffer holds at the time."""
+    chosen = selector(indices)
+    if isinstance(chosen, slice):
+        view = buffer[chosen].reshape(shape)
+        return lambda: view
+    return lambda: buffer.take(chosen, axis=0).reshape(shape)
+
+
+def _adder(buffer: Array, indices: Array) -> Callable[[Array], object]:
+    """Adds an array, shaped as `buffer[indices]`, to those entries."""
+    chosen = selector(indices)
+    if isinstance(chosen, slice):
+        view = buffer[chosen].reshape(*indices.shape, -1)
+        return lambda terms: np.add(view, terms, view)
+
+    def add(terms: Array) -> None:
+        buffer[indices] += terms
+
+    return add
+
+
+def _wide_matmul(left: Array, right: Array) -> Array:
+    sums: Array = np.matmul(left, right, dtype=np.float64)
+    return sums.astype(np.int64)
 
 
 def _iterations(fields: Fields) -> int:
