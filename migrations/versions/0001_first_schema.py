@@ -163,6 +163,7 @@ def upgrade() -> None:
         "retirements",
         sa.Column("package", sa.Text(), nullable=False),
         sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("format", sa.Text(), nullable=False),
         sa.Column("reason", sa.Text(), nullable=False),
         sa.Column("retired_by", sa.Text(), nullable=False),
         sa.Column("created", sa.Double(), nullable=False),

@@ -13,6 +13,7 @@ from tophub_server.core.diff import Kind
 from tophub_server.service import comparing, wanted
 from tophub_server.service.catalog import Catalog
 from tophub_server.service.publishing import stored_findings, version_json
+from tophub_server.service.withdrawn import withdrawn_findings
 
 router = APIRouter(tags=["packages"], responses={**documented(404), **NOT_MODIFIED})
 
@@ -52,6 +53,15 @@ def get_version(
 ) -> Response:
     found = served.hub.fresh_catalog().version(package, version)
     return _json(request, version_json(found, stored_findings(served.hub, found)))
+
+
+@router.get("/v1/packages/{package}/versions/{version}/refuted", response_model=schemas.Findings)
+def list_refuted(
+    request: Request, served: Served, package: PackageName, version: VersionName
+) -> Response:
+    """The records that lookups pass over, since they are refuted or retired."""
+    found = served.hub.fresh_catalog().version(package, version)
+    return _json(request, {"findings": withdrawn_findings(served.hub, found)})
 
 
 @router.get("/v1/packages/{package}/diff", response_model=schemas.Diff)

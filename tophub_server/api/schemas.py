@@ -45,6 +45,10 @@ class Finding(BaseModel):
     fields: list[FieldDifference] = []
 
 
+class Findings(BaseModel):
+    findings: list[Finding]
+
+
 class Problem(BaseModel):
     """RFC 9457."""
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from tophub_server.cli import remote
 from tophub_server.cli.common import note
+from tophub_server.client.api import version_path
 from tophub_server.core.errors import BadInput
+from tophub_server.core.findings import Finding
 from tophub_server.core.index import MemoryIndex
 from tophub_server.core.matching import Layer
 from tophub_server.core.registry import BUILTIN, Registry
@@ -47,6 +49,9 @@ class FileSource:
         # Through JSON, so that a file's results are like a server's to the last tuple.
         return [json.loads(json.dumps(answerer.result(q, [layer], suggest))) for q in asked]
 
+    def withdrawn(self) -> list[Finding]:
+        return []
+
     def _named(self) -> tuple[str, str | None]:
         try:
             package, number = parse_file_name(Path(self.name).name)
@@ -61,6 +66,11 @@ class StoredSource:
 
     def log(self) -> Log:
         return read([remote.client().download(self.name)])
+
+    def withdrawn(self) -> list[Finding]:
+        """One finding for each record that is refuted or retired."""
+        document = remote.transport().json("GET", version_path(self.name) + "/refuted")
+        return [Finding.from_json(finding) for finding in document["findings"]]
 
     def lookup(
         self, queries: Queries, *, suggest: bool = False, same_model: bool = False

@@ -78,6 +78,10 @@ def _literal(node: ast.expr) -> Any:
     match node:
         case ast.Tuple(elts=items) | ast.List(elts=items):
             return [_literal(item) for item in items]
+        case (
+            ast.Constant(value=int(whole)) | ast.UnaryOp(operand=ast.Constant(value=int(whole)))
+        ) if whole.bit_length() > 4096:
+            raise ValueError("a number has too many digits")
         case ast.Constant(value=value):
             return value
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):

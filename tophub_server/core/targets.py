@@ -194,7 +194,7 @@ def _under_todays_names(written: list[tuple[str, str]]) -> dict[str, str]:
 def _keys(kind: str, declared: Kind, options: Mapping[str, str]) -> tuple[str, ...]:
     keys = [key for key in options.get("keys", "").split(",") if key]
     if kind in ("llvm", "c") and _is_arm(options):
-        keys += ["arm_cpu"] if keys else ["arm_cpu", "cpu"]
+        keys += ["arm_cpu", "cpu"]
     given = bool(keys)
     if "device" in options:
         keys.append(options["device"])

@@ -12,9 +12,10 @@ from tophub_server.core.explain import Surroundings, failed_trials
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.index import Entry, is_hashed
 from tophub_server.core.keys import parse_workload
+from tophub_server.core.lint.rules import Workload
 from tophub_server.core.matching import Layer, Located, Query, find
 from tophub_server.core.records import Format, Record
-from tophub_server.core.registry import Registry
+from tophub_server.core.registry import DEFAULT_RELEASE, Registry
 from tophub_server.core.suggest import Suggestion, cpu, cuda
 from tophub_server.core.targets import UNKNOWN_MODEL, Target, parse_asked_target, parse_target
 from tophub_server.core.verdicts import Verdict
@@ -35,7 +36,7 @@ class History:
     def verdicts(self, digest: bytes) -> Sequence[Verdict]:
         return ()
 
-    def retirement(self, package: str, digest: bytes) -> str | None:
+    def retirement(self, package: str, record: Record) -> str | None:
         return None
 
     def failed_targets(self, package: str, query: Query) -> Sequence[str]:
@@ -66,10 +67,9 @@ def make_query(
 def refutation(history: History, package: str, entry: Entry, target: Target) -> str | None:
     """Why a record is no longer served for a target, if it is not."""
     record = entry.record
-    digest = record.digest
-    if retired := history.retirement(package, digest):
+    if retired := history.retirement(package, record):
         return retired
-    verdict = standing.ruling(history.verdicts(digest))
+    verdict = standing.ruling(history.verdicts(record.digest))
     if verdict is None:
         return None
     if standing.limited_to_its_device(verdict):
@@ -95,6 +95,7 @@ class Answerer:
         if answer.found and answer.record:
             layer, entry = answer.found
             verdicts = self.history.verdicts(entry.record.digest)
+            findings += self._about_config(answer.record)
             findings += self._about_record(query, answer.found, verdicts)
             result |= {
                 "record": to_json(answer.record),
@@ -120,6 +121,13 @@ class Answerer:
     def _about_operator(self, query: Query) -> Iterator[Finding]:
         if fault := self.registry.operator_fault(query.signature):
             yield Finding("invalid_operator", "error", f"No such operator can exist: {fault}")
+
+    def _about_config(self, served: Record) -> Iterator[Finding]:
+        """Lint never changes a status, but a build that is about to fail should hear why."""
+        workload = Workload(served.key, self.registry, DEFAULT_RELEASE)
+        finding = workload.config_finding(served.config)
+        if finding and finding.severity == "error":
+            yield replace(finding, severity="warning", line=served.line)
 
     def _about_record(
         self, query: Query, found: Located, verdicts: Sequence[Verdict]

@@ -4,8 +4,12 @@ import threading
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from tophub_server.core.index import config_hash, key_hash
+from tophub_server.core.records import Record
+from tophub_server.core.targets import parse_target
 from tophub_server.core.verdicts import Verdict
 from tophub_server.core.versions import Number, checked_package, parse_number, parse_source
+from tophub_server.formats.log import decode_stored
 from tophub_server.service.caching import Cache
 from tophub_server.service.errors import NotFound
 from tophub_server.store import tokens, verdicts, versions
@@ -21,7 +25,7 @@ class Catalog:
         self._refreshing = threading.Lock()
         self._packages: dict[str, dict[Number, Version]] = {}
         self._judged: dict[bytes, int] = {}
-        self._retired: dict[tuple[str, bytes], str] = {}
+        self._retired: dict[str, dict[object, str]] = {}
         self._verdicts: Cache[list[Verdict]] = Cache(20_000)
         self.tokens: dict[str, tokens.Token] = {}
         """Those in force, by hash."""
@@ -36,7 +40,10 @@ class Catalog:
             self._add(versions.changed_since(connection, self.generation))
             judged = verdicts.judged_since(connection, self.generation)
             self._judged.update(dict.fromkeys(judged, generation))
-            self._retired.update(verdicts.retired_since(connection, self.generation))
+            for retired in verdicts.retired_since(connection, self.generation):
+                schedule = _schedule(decode_stored(retired.text, 0, retired.format))
+                why = f"{retired.retired_by} retired it: {retired.reason}"
+                self._retired.setdefault(retired.package, {})[schedule] = why
             self.tokens = {t.sha256: t for t in tokens.every(connection) if not t.revoked}
             self.generation = generation
 
@@ -103,5 +110,16 @@ class Catalog:
 
         return self._verdicts.obtain((digest, generation), load)
 
-    def retirement(self, package: str, digest: bytes) -> str | None:
-        return self._retired.get((package, digest))
+    def has_retirements(self, package: str) -> bool:
+        return package in self._retired
+
+    def retirement(self, package: str, record: Record) -> str | None:
+        """Who retired this record, or another measurement of its schedule, and why."""
+        retired = self._retired.get(package)
+        return retired.get(_schedule(record)) if retired else None
+
+
+def _schedule(record: Record) -> object:
+    # A zero is a bad measurement of what may be a good config, so it is retired apart.
+    target = parse_target(record.target)
+    return key_hash(record), target, config_hash(record.config), record.cost == 0

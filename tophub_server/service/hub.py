@@ -7,6 +7,7 @@ from typing import Any
 
 from tophub_server.core.index import DERIVATION, signature_hash
 from tophub_server.core.matching import Query
+from tophub_server.core.records import Record
 from tophub_server.core.verdicts import Verdict
 from tophub_server.service.answers import History
 from tophub_server.service.caching import Cache
@@ -63,8 +64,8 @@ class Hub(History):
     def verdicts(self, digest: bytes) -> Sequence[Verdict]:
         return self.catalog.verdicts(digest)
 
-    def retirement(self, package: str, digest: bytes) -> str | None:
-        return self.catalog.retirement(package, digest)
+    def retirement(self, package: str, record: Record) -> str | None:
+        return self.catalog.retirement(package, record)
 
     def failed_targets(self, package: str, query: Query) -> Sequence[str]:
         with self.database.reading() as connection:

@@ -11,6 +11,7 @@ from tophub_server.core.matching import Layer, Query
 from tophub_server.core.targets import Target, parse_asked_target
 from tophub_server.service.answers import Answerer, make_query
 from tophub_server.service.caching import Cache
+from tophub_server.service.errors import NotFound
 from tophub_server.service.hub import Hub
 from tophub_server.store.versions import Version
 
@@ -106,7 +107,10 @@ class Lookups:
         if len(scope.packages) > MAX_LAYERS:
             raise TooLarge(f"a lookup takes at most {MAX_LAYERS} packages")
         if scope.packages:
-            return [catalog.source(source) for source in scope.packages]
+            try:
+                return [catalog.source(source) for source in scope.packages]
+            except NotFound:  # Another process may have published it a moment ago.
+                return [self._hub.fresh_catalog().source(source) for source in scope.packages]
         patterns = [target.package or "", *self._hub.settings.fallback_packages.split(",")]
         found = (version for pattern in patterns for version in catalog.matching(pattern.strip()))
         return list({str(version): version for version in found}.values())

@@ -40,7 +40,7 @@ def retire(hub: Hub, version: Version, line: int, reason: str, by: str) -> Publi
     digest = entry.record.digest
     with publication(hub, package, by, f"Retire {version} line {line}: {reason}") as new:
         connection = new.connection
-        verdicts.retire(connection, package, digest, reason, by)
+        verdicts.retire(connection, package, entry.record, reason, by)
         parent = versions.newest(connection, package) or version
         held = chains.rivals(connection, parent.content, [signature_hash(entry.signature)])
         retired = [rival.summary.line for rival in held if rival.digest == digest]

@@ -1,5 +1,6 @@
 """Whether a record is refuted or retired for the target that it was tuned on."""
 
+from tophub_server.core.findings import Finding
 from tophub_server.core.index import Entry
 from tophub_server.core.records import Format, Record
 from tophub_server.formats.log import decode_stored
@@ -8,6 +9,7 @@ from tophub_server.service.hub import Hub
 from tophub_server.store import contents
 from tophub_server.store.chains import Held
 from tophub_server.store.database import Connection
+from tophub_server.store.versions import Version
 
 
 def withdrawal(hub: Hub, package: str, record: Record) -> str | None:
@@ -30,5 +32,13 @@ def is_withdrawn_line(
     return is_withdrawn(hub, package, decode_stored(text, held.summary.line, format))
 
 
+def withdrawn_findings(hub: Hub, version: Version) -> list[Finding]:
+    return [
+        Finding("refuted", "error", f"no longer served: {reason}", record.line)
+        for record in hub.indexes.records(version.content)
+        if (reason := withdrawal(hub, version.package, record))
+    ]
+
+
 def _is_in_question(hub: Hub, package: str, digest: bytes) -> bool:
-    return bool(hub.retirement(package, digest) or hub.verdicts(digest))
+    return bool(hub.catalog.has_retirements(package) or hub.verdicts(digest))

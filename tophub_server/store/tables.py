@@ -156,6 +156,7 @@ retirements = Table(
     metadata,
     Column("package", ForeignKey("packages.name"), primary_key=True),
     Column("digest", ForeignKey("lines.digest"), primary_key=True),
+    Column("format", Text, nullable=False),
     Column("reason", Text, nullable=False),
     Column("retired_by", Text, nullable=False),
     Column("created", Double, nullable=False),

@@ -3,13 +3,15 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from sqlalchemy import insert, select
 
+from tophub_server.core.records import Format, Record
 from tophub_server.core.verdicts import Verdict
 from tophub_server.store.contents import PAGE
 from tophub_server.store.database import Connection, bump, upsert
-from tophub_server.store.tables import retirements, verdicts
+from tophub_server.store.tables import lines, retirements, verdicts
 
 _FIELDS = ("verdict", "evidence", "reason", "metrics", "engine", "tvm_version", "device")
 
@@ -41,13 +43,29 @@ def judged_since(connection: Connection, generation: int) -> Sequence[bytes]:
     return connection.scalars(query).all()
 
 
-def retire(connection: Connection, package: str, digest: bytes, reason: str, by: str) -> None:
-    row = {"package": package, "digest": digest, "reason": reason, "retired_by": by}
-    stamped = row | {"created": time.time(), "generation": bump(connection)}
-    connection.execute(upsert(connection, retirements).on_conflict_do_nothing(), stamped)
+class Retirement(NamedTuple):
+    package: str
+    text: bytes
+    format: Format
+    reason: str
+    retired_by: str
 
 
-def retired_since(connection: Connection, generation: int) -> dict[tuple[str, bytes], str]:
-    """For each package and digest, who retired the record and why."""
-    rows = connection.execute(select(retirements).where(retirements.c.generation > generation))
-    return {(r.package, r.digest): f"{r.retired_by} retired it: {r.reason}" for r in rows}
+def retire(connection: Connection, package: str, record: Record, reason: str, by: str) -> None:
+    new = upsert(connection, retirements).values(
+        package=package,
+        digest=record.digest,
+        format=record.format,
+        reason=reason,
+        retired_by=by,
+        created=time.time(),
+        generation=bump(connection),
+    )
+    connection.execute(new.on_conflict_do_nothing())
+
+
+def retired_since(connection: Connection, generation: int) -> list[Retirement]:
+    joined = retirements.join(lines)
+    columns = (retirements.c.get(name, lines.c.text) for name in Retirement._fields)
+    query = select(*columns).select_from(joined).where(retirements.c.generation > generation)
+    return list(map(Retirement._make, connection.execute(query)))
