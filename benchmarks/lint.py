@@ -23,16 +23,10 @@ print(count, time.process_time() - start)
 """
 _OURS = _TIMED.format(
     imports="""
-from tophub_server.core.registry import BUILTIN
-from tophub_server.formats.log import read_file
-from tophub_server.service.checks import lint
-
-def linted(path):
-    records = read_file(path).records
-    lint(records, BUILTIN)
-    return records
+from tophub_server.cli.linting import lint_source
+from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE
 """,
-    count="len(linted(path))",
+    count="lint_source(path, BUILTIN, DEFAULT_RELEASE)[0]",
 )
 _TVM = _TIMED.format(
     imports="from tvm.autotvm.record import load_from_file",

@@ -1,6 +1,7 @@
 """Whether a template can use a config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ from tophub_server.core.findings import show_value
 from tophub_server.core.records import Config
 from tophub_server.core.registry import Release
 from tophub_server.core.registry.declarations import KnobForm, Template
-from tophub_server.core.signatures import Signature
 
 _KIND_NAMES = {"sp": "a split", "re": "a reorder", "an": "an annotation", "ot": "a plain value"}
 _PART_NAMES = {"sp": "factors", "re": "axes", "an": "axes"}
@@ -16,7 +16,8 @@ _ANNOTATIONS = frozenset(
     ["none", "unroll", "vec", "fuse", "vthread"]
     + [f"{index}.{axis}" for index in ("blockIdx", "threadIdx") for axis in "xyz"]
 )
-_INT = frozenset((int,))
+_MAX_PARTS = 64
+_NO_LIST = (f"is not a list of up to {_MAX_PARTS} items", 0)
 
 
 class Fit(NamedTuple):
@@ -26,13 +27,17 @@ class Fit(NamedTuple):
     """Splits that do not multiply to their axis. TVM never checks that, and uses them."""
 
 
-def needed_knobs(template: Template, signature: Signature, release: Release) -> list[KnobForm]:
-    if signature.family == "unknown":
-        return []
-    return [form for form in template.knobs if form.applies(signature, release)]
+def needed_knobs(
+    template: Template, fields: Mapping[str, Any], release: Release
+) -> Sequence[KnobForm]:
+    always, by_shape = template.knobs_in[release]
+    if not by_shape:
+        return always
+    return [*always, *(form for form in by_shape if form.when and form.when(fields))]
 
 
-def fit(config: Config, forms: list[KnobForm], extents: Mapping[str, int]) -> Fit:
+def fit(config: Config, forms: Sequence[KnobForm], extents: Mapping[str, int]) -> Fit | None:
+    """`None` if the config fits in every way."""
     knobs = {knob[0]: knob for knob in config.knobs}
     faults, misfits = [], []
     for form in forms:
@@ -44,32 +49,34 @@ def fit(config: Config, forms: list[KnobForm], extents: Mapping[str, int]) -> Fi
         _, kind, value = knob
         if kind != form.kind:
             faults.append(f"{form.name} is {_KIND_NAMES[kind]}, not {_KIND_NAMES[form.kind]}")
-        elif kind == "ot":
-            continue
-        elif fault := _form_fault(form, value):
-            faults.append(f"{form.name} {fault}")
-        elif (extent := extents.get(form.axis or "")) and not _fills(form, value, extent):
-            misfits.append(f"{form.name} {show_value(value)} splits an axis of {extent}")
-    return Fit(faults, misfits)
+        elif kind != "ot":
+            is_list = type(value) is tuple and len(value) <= _MAX_PARTS
+            fault, product = _form_of(kind, form.parts, *value) if is_list else _NO_LIST
+            if fault:
+                faults.append(f"{form.name} {fault}")
+            elif (extent := extents.get(form.axis or "", product)) != product and not (
+                # A first factor of -1 stands for whatever is left of the axis.
+                product < 0 and (-product <= extent if form.ragged else extent % product == 0)
+            ):
+                misfits.append(f"{form.name} {show_value(value)} splits an axis of {extent}")
+    return Fit(faults, misfits) if faults or misfits else None
 
 
-def _form_fault(form: KnobForm, value: Any) -> str | None:
-    if type(value) is not tuple or not value:
-        return f"is {show_value(value)}, not a list of {_PART_NAMES[form.kind]}"
-    if form.parts is not None and len(value) != form.parts:
-        return f"has {len(value)} {_PART_NAMES[form.kind]}, not {form.parts}"
-    if form.kind == "an":
-        return None if _ANNOTATIONS.issuperset(value) else "has an annotation that TVM lacks"
-    if not _INT.issuperset(map(type, value)):
+@lru_cache(maxsize=4096, typed=True)
+def _form_of(kind: str, parts: int | None, *items: Any) -> tuple[str | None, int]:
+    """What is wrong with a knob's list, and its product. Cached, since few lists ever occur."""
+    fault = _form_fault(kind, parts, items)
+    return fault, prod(items) if kind == "sp" and fault is None else 0
+
+
+def _form_fault(kind: str, parts: int | None, items: tuple[Any, ...]) -> str | None:
+    if not items or (parts is not None and len(items) != parts):
+        return f"has {len(items)} {_PART_NAMES[kind]}, not {parts or 'some'}"
+    if kind == "an":
+        return None if _ANNOTATIONS.issuperset(items) else "has an annotation that TVM lacks"
+    if any(type(item) is not int for item in items):
         return "holds something other than integers"
-    if form.kind == "re":
-        return None if sorted(value) == list(range(len(value))) else "is not a permutation"
-    # TVM never reads a split's first factor, and writes -1 there.
-    return None if min(value[1:], default=1) > 0 else "has a factor below 1"
-
-
-def _fills(form: KnobForm, factors: tuple[int, ...], extent: int) -> bool:
-    if factors[0] != -1:
-        return prod(factors) == extent
-    inner = -prod(factors)
-    return inner <= extent if form.ragged else extent % inner == 0
+    if kind == "re":
+        return None if sorted(items) == list(range(len(items))) else "is not a permutation"
+    # TVM never reads a split's first factor.
+    return None if min(items[1:], default=1) > 0 else "has a factor below 1"

@@ -1,14 +1,14 @@
 """Lint: every finding about a log, for one TVM release."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.hashed import renamed_instructions
 from tophub_server.core.keys import Key
 from tophub_server.core.lint.rules import Workload, key_findings, target_findings
 from tophub_server.core.lint.shadows import Contest, shadowed, tables_of
-from tophub_server.core.records import Record
+from tophub_server.core.records import Record, mean_cost
 from tophub_server.core.registry import Registry, Release
 from tophub_server.core.signatures import Signature
 
@@ -40,25 +40,29 @@ def on_line(finding: Finding, line: int) -> Finding:
     return Finding(finding.code, finding.severity, finding.message, line, finding.fields)
 
 
-class _Task(NamedTuple):
-    """What the records of one key on one target share."""
+@dataclass(slots=True)
+class _Trials:
+    """The trials of one key that succeeded."""
 
-    findings: list[Finding]
     workload: Workload | None
-    """Set if configs are to be checked."""
-    contest: Contest | None
-    """Set if the release reads these records."""
+    """Set for an AutoTVM key."""
+    findings: dict[str, list[Finding]]
+    """About the key, by target."""
+    contests: dict[str, Contest]
+    """By target; none if the release does not read these records."""
 
 
 class _Linter:
     def __init__(self, registry: Registry, release: Release, check: Check | None) -> None:
         self._registry, self._release, self._check = registry, release, check
+        self._wants_format_01 = release.reads_format_01
         self._findings: list[Finding] = []
-        self._workloads: dict[Key, Workload] = {}
-        self._tasks: dict[Hashable, _Task] = {}
+        self._trials: dict[tuple[Key, Key | None], _Trials] = {}
 
     def add(self, record: Record) -> None:
-        found = list(self._target_findings(record))
+        found: list[Finding] = []
+        if record.legacy_key is None and record.format != "meta_schedule":
+            found += target_findings(record.target, self._release)
         if record.failed:
             found.append(_failed_trial(record))
         else:
@@ -67,51 +71,44 @@ class _Linter:
             self._findings += [on_line(finding, record.line) for finding in found]
 
     def finish(self) -> list[Finding]:
-        self._findings += shadowed(task.contest for task in self._tasks.values() if task.contest)
+        # In format 0.1, the records of sibling templates compete for one workload.
+        rivals: dict[Hashable, list[Contest]] = {}
+        for (_, legacy_key), trials in self._trials.items():
+            rivals.setdefault(legacy_key or id(trials), []).extend(trials.contests.values())
+        for contests in rivals.values():
+            self._findings += shadowed(contests)
         return sorted(self._findings, key=lambda finding: finding.line or 0)
 
     def _add_trial(self, record: Record, found: list[Finding]) -> None:
-        identity = (record.key, record.target, record.legacy_key)
-        task = self._tasks.get(identity)
-        if task is None:
-            task = self._tasks[identity] = self._task(record)
-            found += renamed_instructions(record) if record.format == "meta_schedule" else ()
-        found += task.findings
-        if task.workload is not None:
-            config = task.workload.config_finding(record.config)
-            if config is not None:
-                found.append(config)
-            if self._check is not None and (config is None or config.severity != "error"):
-                found += self._check(record, task.workload.reading.signature)
-        cost = record.cost
+        identity = (record.key, record.legacy_key)
+        trials = self._trials.get(identity)
+        if trials is None:
+            is_autotvm = record.format == "autotvm"
+            workload = Workload(record.key, self._registry, self._release) if is_autotvm else None
+            trials = self._trials[identity] = _Trials(workload, {}, {})
+            found += () if is_autotvm else renamed_instructions(record)
+        workload, cost = trials.workload, mean_cost(record.costs)
+        is_read = workload is None or (record.legacy_key is not None) == self._wants_format_01
+        if workload is not None:
+            about_key = trials.findings.get(record.target)
+            if about_key is None:
+                about_key = trials.findings[record.target] = key_findings(workload, record)
+            found += about_key
+            if is_read and workload.is_operator:
+                self._check_config(record, workload, found)
         if cost == 0:
             found.append(_ZERO_COST)
-        if task.contest is not None:
-            task.contest.enter(cost, record.line)
+        if contest := trials.contests.get(record.target):
+            contest.enter(cost, record.line)
+        elif is_read:
+            trials.contests[record.target] = Contest(tables_of(record), (cost, record.line), [])
 
-    def _task(self, record: Record) -> _Task:
-        if record.format != "autotvm":
-            return _Task([], None, Contest(record.key, tables_of(record)))
-        workload = self._workloads.get(record.key)
-        if workload is None:
-            workload = Workload(record.key, self._registry, self._release)
-            self._workloads[record.key] = workload
-        is_operator = workload.reading.arguments is not None and workload.fault is None
-        is_read = self._is_read(record)
-        return _Task(
-            list(key_findings(workload, record)),
-            workload if is_operator and is_read else None,
-            # A workload stands for its key, and is quicker to hash.
-            Contest(record.legacy_key or workload, tables_of(record)) if is_read else None,
-        )
-
-    def _is_read(self, record: Record) -> bool:
-        return (record.legacy_key is not None) == self._release.reads_format_01
-
-    def _target_findings(self, record: Record) -> tuple[Finding, ...]:
-        if record.format == "meta_schedule" or record.legacy_key is not None:
-            return ()
-        return target_findings(record.target, self._release)
+    def _check_config(self, record: Record, workload: Workload, found: list[Finding]) -> None:
+        config = workload.config_finding(record.config)
+        if config is not None:
+            found.append(config)
+        if self._check is not None and (config is None or config.severity != "error"):
+            found += self._check(record, workload.signature)
 
 
 def _failed_trial(record: Record) -> Finding:

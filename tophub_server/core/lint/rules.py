@@ -1,6 +1,6 @@
 """The rules that judge one record. Their findings carry no line yet."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import lru_cache
 
 from tophub_server.core import knobs
@@ -8,6 +8,7 @@ from tophub_server.core.findings import FieldDifference, Finding, Severity
 from tophub_server.core.keys import Key
 from tophub_server.core.records import Config, Record
 from tophub_server.core.registry import Registry, Release, explain, legacy, shapes
+from tophub_server.core.registry.declarations import KnobForm
 from tophub_server.core.target_releases import refused_options
 from tophub_server.core.targets import parse_target
 
@@ -15,20 +16,20 @@ from tophub_server.core.targets import parse_target
 class Workload:
     """All that follows from one key for one release, worked out once for all its records."""
 
-    __slots__ = ("_extents", "_forms", "fault", "key", "reading", "registry", "release")
-
     def __init__(self, key: Key, registry: Registry, release: Release) -> None:
         self.key, self.registry, self.release = key, registry, release
         self.reading = reading = registry.read(key)
+        self.signature = reading.signature
         self.fault: str | None = None
         self._extents: shapes.Extents = {}
-        self._forms = []
-        if reading.template is not None:
-            self._forms = knobs.needed_knobs(reading.template, reading.signature, release)
+        self._forms: Sequence[KnobForm] = ()
+        if reading.template is not None and reading.arguments is not None:
+            self._forms = knobs.needed_knobs(reading.template, reading.fields, release)
             try:
-                self._extents = shapes.extents(reading.template, reading.signature)
+                self._extents = shapes.extents_of(reading.template, reading.fields)
             except shapes.Impossible as impossible:
                 self.fault = str(impossible)
+        self.is_operator = reading.arguments is not None and self.fault is None
 
     def malformed(self) -> Finding | None:
         reading = self.reading
@@ -52,7 +53,7 @@ class Workload:
         return Finding("invalid_operator", "error", message)
 
     def unspellable(self) -> Finding:
-        cause, fields = explain.obstacle(self.registry, self.reading.signature, self.release)
+        cause, fields = explain.obstacle(self.registry, self.signature, self.release)
         message = f"{cause}; no key of that release means the same, so tune again with it"
         return Finding("stale_signature", "error", message, None, fields)
 
@@ -67,7 +68,7 @@ class Workload:
             revision = registry.asking_revision(key, self.reading, release, target_keys)
             if revision is not None and revision.rare is None:
                 return None
-        spellings = registry.spell(self.reading.signature, release, target_keys)
+        spellings = registry.spell(self.signature, release, target_keys)
         if not spellings:
             return self.unspellable()
         asked = spellings[0]
@@ -88,38 +89,39 @@ class Workload:
         return Finding("stale_signature", severity, f"{cause}; {advice}", None, fields)
 
     def config_finding(self, config: Config) -> Finding | None:
-        faults, misfits = knobs.fit(config, self._forms, self._extents)
+        fit = knobs.fit(config, self._forms, self._extents)
+        if fit is None:
+            return None
+        faults, misfits = fit
         if faults:
             message = (
                 f"{self.key[0]} of TVM {self.release} cannot use this config: "
                 f"{', '.join(faults)}; tune it again"
             )
             return Finding("incompatible_config", "error", message)
-        if misfits:
-            message = (
-                f"{', '.join(misfits)}; TVM accepts that, but the config may have been tuned "
-                "for another shape, so consider tuning again"
-            )
-            return Finding("incompatible_config", "warning", message)
-        return None
+        message = (
+            f"{', '.join(misfits)}; TVM accepts that, but the config may have been tuned "
+            "for another shape, so consider tuning again"
+        )
+        return Finding("incompatible_config", "warning", message)
 
 
-def key_findings(workload: Workload, record: Record) -> Iterator[Finding]:
+def key_findings(workload: Workload, record: Record) -> list[Finding]:
     """What is wrong with the key of a trial that succeeded."""
     release, reading = workload.release, workload.reading
     in_format = (record.legacy_key is not None) == release.reads_format_01
-    if not in_format:
-        yield _other_format(release)
+    findings = [] if in_format else [_other_format(release)]
     if reading.template is None:
         message = (
             f"{workload.key[0]} is not in the registry, so it is matched by key alone; "
             "declare it in a templates file to have it checked"
         )
-        yield Finding("unknown_template", "info", message)
+        findings.append(Finding("unknown_template", "info", message))
     elif broken := workload.malformed() or workload.impossible():
-        yield broken
-    elif in_format and reading.arguments is not None and (stale := workload.stale(record)):
-        yield stale
+        findings.append(broken)
+    elif in_format and workload.is_operator and (stale := workload.stale(record)):
+        findings.append(stale)
+    return findings
 
 
 @lru_cache(maxsize=1024)

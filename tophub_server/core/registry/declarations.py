@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from tophub_server.core.registry.releases import OLDEST_RELEASE, Release, parse_release
-from tophub_server.core.signatures import Family, Signature
+from tophub_server.core.registry.releases import OLDEST_RELEASE, RELEASES, Release, parse_release
+from tophub_server.core.signatures import Family
 
-Condition = Callable[[Signature], bool]
+Condition = Callable[[Mapping[str, Any]], bool]
+"""A test of a signature's fields."""
 KnobKind = Literal["sp", "re", "an", "ot"]
 
 
@@ -74,9 +75,8 @@ class KnobForm:
     optional: bool = False
     """Whether it is needed depends on something that the key does not show."""
 
-    def applies(self, signature: Signature, release: Release) -> bool:
-        current = self.since <= release and (self.until is None or release < self.until)
-        return current and (self.when is None or self.when(signature))
+    def covers(self, release: Release) -> bool:
+        return self.since <= release and (self.until is None or release < self.until)
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,15 @@ class Template:
     @cached_property
     def rank(self) -> int:
         return len(self.spatial_axes)
+
+    @cached_property
+    def knobs_in(self) -> Mapping[Release, tuple[list[KnobForm], list[KnobForm]]]:
+        """For each release, the knobs of every shape, and those of some shapes."""
+        current = {release: [k for k in self.knobs if k.covers(release)] for release in RELEASES}
+        return {
+            release: ([k for k in knobs if not k.when], [k for k in knobs if k.when])
+            for release, knobs in current.items()
+        }
 
     @cached_property
     def arguments(self) -> tuple[str, ...]:

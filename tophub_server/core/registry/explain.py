@@ -39,7 +39,8 @@ def obstacle(
     revision = next((r for r in reversed(template.revisions) if r.covers(release)), None)
     if revision is None or not has_template(template, release):
         return f"TVM {release} has no template {template.name}{_lifetime(template)}", ()
-    nearest = registry.signature(write(template, revision, argument_values(signature))[0])
+    values = argument_values(template, dict(signature.fields))
+    nearest = registry.signature(write(template, revision, values)[0])
     lost = tuple(
         FieldDifference(name, value, nearest.get(name))
         for name, value in signature.fields
@@ -47,8 +48,8 @@ def obstacle(
     )
     if not lost:
         return f"the format 0.1 workloads of TVM {release} have no room for this operator", ()
-    values = " and ".join(f"{field.name} {show_value(field.stored)}" for field in lost)
-    return f"TVM {release} never asks for {template.name} with {values}", lost
+    shown = " and ".join(f"{field.name} {show_value(field.stored)}" for field in lost)
+    return f"TVM {release} never asks for {template.name} with {shown}", lost
 
 
 def _lifetime(template: Template) -> str:

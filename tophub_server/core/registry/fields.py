@@ -1,14 +1,14 @@
 """From a key's named arguments to a signature's fields, and back."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from tophub_server.core.findings import show_value
 from tophub_server.core.registry.declarations import Template
-from tophub_server.core.signatures import Signature
 
 Arguments = Mapping[str, Any]
-Fields = tuple[tuple[str, Any], ...]
+Fields = dict[str, Any]
 
 FAMILY_ARGUMENTS: dict[str, frozenset[str]] = {
     family: frozenset(names.split())
@@ -38,6 +38,10 @@ class Unreadable(Exception):
         return f"{name} must be {expected}, not {'null' if value is None else show_value(value)}"
 
 
+class DependsOnTemplate(Exception):
+    """A value that TVM accepts, but whose meaning each template works out in its own way."""
+
+
 class Reader:
     """Reads the keys of one template."""
 
@@ -47,14 +51,14 @@ class Reader:
         known = FAMILY_ARGUMENTS[template.family]
         self._own = tuple(name for name in template.arguments if name not in known)
 
-    def read(self, arguments: Arguments) -> Signature:
-        template = self.template
-        if template.defaults:
-            arguments = {**template.defaults, **arguments}
-        fields = self._read_family(template, arguments)
-        if self._own:
-            fields += tuple((name, self._own_field(name, arguments)) for name in self._own)
-        return Signature(template.name, template.family, fields)
+    def read(self, arguments: Arguments) -> Fields:
+        """The signature's fields. Raises `Unreadable` or `DependsOnTemplate`."""
+        if self.template.defaults:
+            arguments = {**self.template.defaults, **arguments}
+        fields = self._read_family(self.template, arguments)
+        for name in self._own:
+            fields[name] = self._own_field(name, arguments)
+        return fields
 
     def _own_field(self, name: str, arguments: Arguments) -> Any:
         value = arguments.get(name)
@@ -64,15 +68,14 @@ class Reader:
         return _padding(value, rank) if name == "padding" else _per_axis(name, value, rank)
 
 
-def argument_values(signature: Signature) -> dict[str, Any]:
+def argument_values(template: Template, fields: Fields) -> Fields:
     """What a build passes for each argument that any revision may have."""
-    values = dict(signature.fields)
-    if signature.family == "batch_matmul":
-        values.setdefault("out_shape", product_shape(values))
-    return values
+    if template.family == "batch_matmul":
+        return {"out_shape": _product_shape(fields), **fields}
+    return fields
 
 
-def product_shape(fields: Arguments) -> tuple[Any, ...] | None:
+def _product_shape(fields: Fields) -> tuple[Any, ...] | None:
     """The shape of a batched matrix product; `None` if the operands are not batches of matrices."""
     left, right = fields["data"][1], fields["weight"][1]
     if len(left) != 3 or len(right) != 3:
@@ -84,73 +87,77 @@ def product_shape(fields: Arguments) -> tuple[Any, ...] | None:
     )
 
 
-def _conv(template: Template, arguments: Arguments) -> Fields:
+def _convolution(template: Template, arguments: Arguments) -> Fields:
     data, kernel = _tensor("data", arguments), _tensor("kernel", arguments)
-    rank = template.rank or _rank_of(arguments)
-    layout = _layout(template, arguments, data)
-    dilation = _per_axis("dilation", arguments.get("dilation", 1), rank)
-    return (
-        ("data", data),
-        ("kernel", kernel),
-        ("strides", _per_axis("strides", arguments.get("strides", 1), rank)),
-        ("padding", _padding(arguments.get("padding", 0), rank)),
-        ("dilation", dilation),
-        ("groups", _groups(template, arguments, data[1], kernel[1])),
-        ("layout", layout),
-        ("out_layout", _text("out_layout", arguments) or layout),
-        ("out_dtype", _out_dtype(arguments, data)),
+    transposed = template.family == "conv_transpose"
+    last, default = ("output_padding", 0) if transposed else ("dilation", 1)
+    strides, padding, last_value = _window(
+        template.rank or _rank_of(arguments),
+        arguments.get("strides", 1),
+        arguments.get("padding", 0),
+        last,
+        arguments.get(last, default),
     )
+    layout = _layout(template, arguments, data)
+    fields = {
+        "data": data,
+        "kernel": kernel,
+        "strides": strides,
+        "padding": padding,
+        last: last_value,
+        "groups": _groups(template, arguments, data[1], kernel[1]),
+        "layout": layout,
+    }
+    if not transposed:
+        fields["out_layout"] = _text("out_layout", arguments) or layout
+    fields["out_dtype"] = _out_dtype(arguments, data)
+    return fields
 
 
-def _conv_transpose(template: Template, arguments: Arguments) -> Fields:
-    data, kernel = _tensor("data", arguments), _tensor("kernel", arguments)
-    rank = template.rank or _rank_of(arguments)
+@lru_cache(maxsize=256)
+def _window(rank: int, strides: Any, padding: Any, name: str, value: Any) -> tuple[Any, Any, Any]:
+    """Cached, since nearly all convolutions slide in one of a few ways."""
     return (
-        ("data", data),
-        ("kernel", kernel),
-        ("strides", _per_axis("strides", arguments.get("strides", 1), rank)),
-        ("padding", _padding(arguments.get("padding", 0), rank)),
-        ("output_padding", _per_axis("output_padding", arguments.get("output_padding", 0), rank)),
-        ("groups", _groups(template, arguments, data[1], kernel[1])),
-        ("layout", _layout(template, arguments, data)),
-        ("out_dtype", _out_dtype(arguments, data)),
+        _per_axis("strides", strides, rank),
+        _padding(padding, rank),
+        _per_axis(name, value, rank),
     )
 
 
 def _dense(_: Template, arguments: Arguments) -> Fields:
     data = _tensor("data", arguments)
-    return (
-        ("data", data),
-        ("weight", _tensor("weight", arguments)),
-        ("bias", None if arguments.get("bias") is None else _tensor("bias", arguments)),
-        ("out_dtype", _out_dtype(arguments, data)),
-        *_transposes(arguments),
-    )
+    return {
+        "data": data,
+        "weight": _tensor("weight", arguments),
+        "bias": None if arguments.get("bias") is None else _tensor("bias", arguments),
+        "out_dtype": _out_dtype(arguments, data),
+        **_transposes(arguments),
+    }
 
 
 def _batch_matmul(_: Template, arguments: Arguments) -> Fields:
     data = _tensor("data", arguments)
-    fields = (
-        ("data", data),
-        ("weight", _tensor("weight", arguments)),
-        ("out_dtype", _out_dtype(arguments, data)),
-        *_transposes(arguments),
-    )
+    fields = {
+        "data": data,
+        "weight": _tensor("weight", arguments),
+        "out_dtype": _out_dtype(arguments, data),
+        **_transposes(arguments),
+    }
     out_shape = arguments.get("out_shape")
-    if out_shape is None or out_shape == product_shape(dict(fields)):
+    if out_shape is None or out_shape == _product_shape(fields):
         return fields
     if type(out_shape) is not tuple or not _EXTENT_TYPES.issuperset(map(type, out_shape)):
         raise Unreadable("out_shape", out_shape, "a shape")
     # It says something that the operands do not, so it is part of the meaning.
-    return (*fields, ("out_shape", out_shape))
+    return {**fields, "out_shape": out_shape}
 
 
 _FAMILIES: dict[str, Callable[[Template, Arguments], Fields]] = {
-    "conv": _conv,
-    "conv_transpose": _conv_transpose,
+    "conv": _convolution,
+    "conv_transpose": _convolution,
     "dense": _dense,
     "batch_matmul": _batch_matmul,
-    "other": lambda template, arguments: (),
+    "other": lambda template, arguments: {},
 }
 
 
@@ -199,10 +206,6 @@ def _padding(value: Any, rank: int) -> tuple[int, ...]:
     raise Unreadable("padding", value, f"{rank} or {2 * rank} integers")
 
 
-class DependsOnTemplate(Exception):
-    """A value that TVM accepts, but whose meaning each template works out in its own way."""
-
-
 def _text(name: str, arguments: Arguments) -> str:
     value = arguments.get(name)
     if value is None:
@@ -249,11 +252,11 @@ def _groups(
 
 
 def _transposes(arguments: Arguments) -> Fields:
-    flags = (
-        ("transpose_a", arguments.get("transpose_a", 0)),
-        ("transpose_b", arguments.get("transpose_b", 1)),
-    )
-    for name, value in flags:
+    flags = {
+        "transpose_a": arguments.get("transpose_a", 0),
+        "transpose_b": arguments.get("transpose_b", 1),
+    }
+    for name, value in flags.items():
         if type(value) is not int or value not in (0, 1):
             raise Unreadable(name, value, "0 or 1")
     return flags

@@ -1,10 +1,10 @@
 """The registry: reads keys into signatures, and spells signatures for a release."""
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 from tophub_server.core.findings import FieldDifference
 from tophub_server.core.keys import Key, plain
@@ -14,6 +14,7 @@ from tophub_server.core.registry.declarations import Revision, Template
 from tophub_server.core.registry.fields import (
     PER_AXIS,
     DependsOnTemplate,
+    Fields,
     Reader,
     Unreadable,
     argument_values,
@@ -27,20 +28,24 @@ RULES_VERSION = 1
 """Raise it when this package's code, not its declarations, gives any key another signature."""
 
 
-class Reading(NamedTuple):
+@dataclass(slots=True)
+class Reading:
     """All that the registry can tell from a key alone."""
 
-    signature: Signature
+    name: str
+    """The template's newest name."""
+    fields: Fields
     template: Template | None = None
     arguments: dict[str, Any] | None = None
     """By name, as the key spells them; `None` if the key cannot be read."""
     flaw: str | None = None
     repair: Repair | None = None
 
-
-class Spelling(NamedTuple):
-    key: Key
-    revision: Revision
+    @property
+    def signature(self) -> Signature:
+        template = self.template
+        family = "unknown" if template is None or self.arguments is None else template.family
+        return Signature(self.name, family, tuple(self.fields.items()))
 
 
 class Registry:
@@ -49,6 +54,7 @@ class Registry:
     def __init__(self, templates: Iterable[Template]) -> None:
         self.templates = {template.name: template for template in templates}
         self._readers: dict[str, Reader] = {}
+        self._current: dict[tuple[str, Release], list[Revision]] = {}
         self._forms: dict[tuple[str, int], dict[tuple[str, ...], None]] = {}
         for template in self.templates.values():
             reader = Reader(template)
@@ -86,11 +92,11 @@ class Registry:
     def read(self, key: Key) -> Reading:
         reader = self._readers.get(key[0]) if key else None
         if reader is None:
-            return Reading(_positional(key))
+            return _by_position(key)
         try:
             return self._read_exactly(reader, key)
         except DependsOnTemplate:
-            return Reading(_positional(key), reader.template)
+            return _by_position(key, reader.template)
         except Unreadable as error:
             key_as_integers = plain(key)
             if repr(key_as_integers) != repr(key):
@@ -98,16 +104,16 @@ class Registry:
             return self._read_repaired(reader, key, str(error))
 
     def _read_exactly(self, reader: Reader, key: Key) -> Reading:
-        failure = None
+        template, failure = reader.template, None
         for names in self._forms.get((key[0], len(key) - 1), ()):
-            arguments = dict(zip(names, key[1:], strict=True))
+            arguments = dict(zip(names, key[1:]))  # noqa: B905 - chosen by length, and hot
             try:
-                return Reading(reader.read(arguments), reader.template, arguments)
+                return Reading(template.name, reader.read(arguments), template, arguments)
             except Unreadable as error:
                 failure = error
         if failure:
             raise failure
-        counts = sorted({len(revision.arguments) for revision in reader.template.revisions})
+        counts = sorted({len(revision.arguments) for revision in template.revisions})
         raise Unreadable("the number of arguments", len(key) - 1, " or ".join(map(str, counts)))
 
     def _read_repaired(self, reader: Reader, key: Key, cause: str) -> Reading:
@@ -118,10 +124,10 @@ class Registry:
             except (Unreadable, DependsOnTemplate):
                 continue
             flaw = f"{_name_at(reading, repair.position)} {repair.slip}"
-            meanings.setdefault(reading.signature, reading._replace(flaw=flaw, repair=repair))
+            meanings.setdefault(reading.signature, replace(reading, flaw=flaw, repair=repair))
         if len(meanings) == 1:
             return meanings.popitem()[1]
-        return Reading(_positional(key), reader.template, flaw=cause)
+        return _by_position(key, reader.template, cause)
 
     def operator_fault(self, signature: Signature) -> str | None:
         """Why no such operator can exist, if that is so."""
@@ -149,7 +155,7 @@ class Registry:
 
     def _as_written(self, key: Key) -> dict[str, Any]:
         reading = self.read(key)
-        written = {"template": key[0], **(reading.arguments or dict(reading.signature.fields))}
+        written = {"template": key[0], **(reading.arguments or reading.fields)}
         if reading.repair:
             written[_name_at(reading, reading.repair.position)] = reading.repair.was
         return written
@@ -165,44 +171,39 @@ class Registry:
         if signature.family == "unknown":
             key = (signature.template, *(value for _, value in signature.fields))
             return () if self.flaw(key) else (key,)
-        spellings = self.spellings(signature, release, target_keys)
-        return tuple(dict.fromkeys(spelling.key for spelling in spellings))
-
-    def spellings(
-        self, signature: Signature, release: Release, target_keys: Collection[str] | None = None
-    ) -> Iterator[Spelling]:
-        """`spell` for a known template, with the revision behind each key."""
-        template = self.templates[signature.template]
-        values = argument_values(signature)
-        for revision in self._revisions(template, signature, release, target_keys):
-            for key in write(template, revision, values):
-                # Reading it back is the proof that the revision has room for the whole meaning.
-                if self.signature(key) == signature and (
-                    not release.reads_format_01 or legacy.downgrade(key, release)
-                ):
-                    yield Spelling(key, revision)
+        template, fields = self.templates[signature.template], dict(signature.fields)
+        values = argument_values(template, fields)
+        revisions = self._revisions(template, fields, release, target_keys)
+        keys = dict.fromkeys(key for r in revisions for key in write(template, r, values))
+        # Reading a key back is the proof that its revision has room for the whole meaning.
+        faithful = (key for key in keys if self.signature(key) == signature)
+        return tuple(
+            k for k in faithful if not release.reads_format_01 or legacy.downgrade(k, release)
+        )
 
     def _revisions(
         self,
         template: Template,
-        signature: Signature,
+        fields: Fields,
         release: Release,
         target_keys: Collection[str] | None,
     ) -> list[Revision]:
-        if not has_template(template, release):
-            return []
+        current = self._current.get((template.name, release))
+        if current is None:
+            is_there = has_template(template, release)
+            current = [r for r in template.revisions if is_there and r.covers(release)]
+            self._current[template.name, release] = current
+        if len(current) == 1 and current[0].when is None and current[0].device is None:
+            return current
         asking = [
             revision
-            for revision in template.revisions
-            if revision.covers(release)
-            and (revision.when is None or revision.when(signature))
+            for revision in current
+            if (revision.when is None or revision.when(fields))
             and (revision.device is None or target_keys is None or revision.device in target_keys)
         ]
-        if len(asking) > 1:
-            # A revision for one device is that device's first choice, and otherwise the last.
-            on_device = target_keys is not None
-            asking.sort(key=lambda r: (r.rare is not None, (r.device is not None) != on_device))
-        return asking
+        # A revision for one device is that device's first choice, and otherwise the last.
+        on_device = target_keys is not None
+        return sorted(asking, key=lambda r: (bool(r.rare), bool(r.device) != on_device))
 
     def asking_revision(
         self, key: Key, reading: Reading, release: Release, target_keys: Collection[str] | None
@@ -211,8 +212,8 @@ class Registry:
         template, arguments = reading.template, reading.arguments
         if template is None or arguments is None or reading.flaw:
             return None
-        values = argument_values(reading.signature)
-        for revision in self._revisions(template, reading.signature, release, target_keys):
+        values = argument_values(template, reading.fields)
+        for revision in self._revisions(template, reading.fields, release, target_keys):
             if key in write(template, revision, values):
                 return revision
         return None
@@ -232,9 +233,8 @@ class Registry:
         reading = self.read(key)
         if reading.arguments is None or reading.flaw:
             return key
-        signature = reading.signature
         written = reading.arguments.items()
-        return (key[0], *(signature[name] if name in PER_AXIS else v for name, v in written))
+        return (key[0], *(reading.fields[name] if name in PER_AXIS else v for name, v in written))
 
     def finds(self, record: Record, release: Release) -> bool:
         """Whether any build of that release can ask for this record as it is stored."""
@@ -262,11 +262,11 @@ def write(template: Template, revision: Revision, values: dict[str, Any]) -> lis
     name = revision.name or template.name
     if revision.fixed:
         values = {**values, **revision.fixed}
-    keys = [(name, *[values[argument] for argument in revision.arguments])]
+    keys = [(name, *map(values.__getitem__, revision.arguments))]
     if template.rank == 1 and template.family == "conv_transpose":
         # Relay passes on this operator's padding as the model gave it, one number or two.
         values = {**values, "padding": values["padding"][:1]}
-        keys.append((name, *[values[argument] for argument in revision.arguments]))
+        keys.append((name, *map(values.__getitem__, revision.arguments)))
     return keys
 
 
@@ -283,6 +283,6 @@ def _name_at(reading: Reading, position: int) -> str:
     return list(reading.arguments or ())[position - 1]
 
 
-def _positional(key: Key) -> Signature:
-    fields = tuple((f"arg{position}", value) for position, value in enumerate(key[1:], 1))
-    return Signature(str(key[0]) if key else "", "unknown", fields)
+def _by_position(key: Key, template: Template | None = None, flaw: str | None = None) -> Reading:
+    fields = {f"arg{position}": value for position, value in enumerate(key[1:], 1)}
+    return Reading(str(key[0]) if key else "", fields, template, flaw=flaw)

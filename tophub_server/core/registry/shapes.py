@@ -1,5 +1,6 @@
 """What an operator's shapes imply: its loop extents, and whether it can exist at all."""
 
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -8,6 +9,10 @@ from tophub_server.core.registry.declarations import Template
 from tophub_server.core.signatures import Signature
 
 Extents = dict[str, int]
+_PerAxis = tuple[int, ...]
+
+_KERNEL_EXTENT = {"D": "kernel_d", "H": "kernel_h", "W": "kernel_w"}
+_OUTPUT_EXTENT = {"D": "out_d", "H": "out_h", "W": "out_w"}
 
 
 class Impossible(Exception):
@@ -20,70 +25,77 @@ def extents(template: Template, signature: Signature) -> Extents:
     Convolutions have `batch`, `in_channels` (of one group), `out_channels`, and `out_` and
     `kernel_` with each of `d`, `h`, `w`. Matrix products have `rows`, `columns` and `inner`.
     """
-    measure = _MEASURES.get(signature.family)
-    return measure(template, dict(signature.fields)) if measure else {}
+    return {} if signature.family == "unknown" else extents_of(template, dict(signature.fields))
 
 
-def _is_static(name: str, shape: tuple[Any, ...]) -> bool:
+def extents_of(template: Template, fields: dict[str, Any]) -> Extents:
+    measure = _MEASURES.get(template.family)
+    return measure(template, fields) if measure else {}
+
+
+def _is_static(*shapes: tuple[Any, ...]) -> bool:
     """False if an extent is symbolic."""
-    static = True
-    for extent in shape:
-        if type(extent) is str:
-            static = False
-        elif extent < 1:
-            raise Impossible(f"{name} has the shape {show_value(shape)}, with an empty axis")
-    return static
+    every = sum(shapes, ())
+    known = [extent for extent in every if type(extent) is int]
+    if known and min(known) < 1:
+        raise Impossible(f"a tensor has an empty axis: {' and '.join(map(show_value, shapes))}")
+    return len(known) == len(every)
 
 
 def _convolution(template: Template, fields: dict[str, Any]) -> Extents:
-    data, kernel = fields["data"][1], fields["kernel"][1]
-    _check_steps(fields)
-    if len(data) < template.rank + 2:
+    data, kernel, groups = fields["data"][1], fields["kernel"][1], fields["groups"]
+    steps = _steps(
+        fields["strides"], fields["padding"], fields.get("dilation"), fields.get("output_padding")
+    )
+    if type(groups) is int and groups < 1:
+        raise Impossible(f"groups must be positive, not {groups}")
+    if len(data) < len(steps) + 2:
         raise Impossible(f"data has {len(data)} axes, too few for the layout {fields['layout']}")
-    if not (_is_static("data", data) & _is_static("kernel", kernel)):
-        return {}
     layout, kernel_layout = template.layout, template.kernel_layout
-    if not kernel_layout or not fields["layout"].startswith(layout):
+    if not (_is_static(data, kernel) and kernel_layout and fields["layout"].startswith(layout)):
         return {}
     if len(kernel) < len(kernel_layout):
         raise Impossible(f"kernel has {len(kernel)} axes, too few for the layout {kernel_layout}")
     # Blocked data and kernels agree on their outer axes only where both are blocked alike (VTA).
     if len(kernel) != len(data) or len(data) - len(layout) not in (0, 2):
         return {}
-    found = _channels(template, fields, data[layout.index("C")], kernel)
+    found = _channels(template, groups, data[layout.index("C")], kernel)
     found["batch"] = data[layout.index("N")]
-    for index, axis in enumerate(template.spatial_axes):
-        window = kernel[kernel_layout.index(axis)]
-        size = _output_extent(fields, index, data[layout.index(axis)], window)
+    transposed = template.family == "conv_transpose"
+    for axis, (stride, dilation, margin) in zip(template.spatial_axes, steps, strict=True):
+        size, window = data[layout.index(axis)], kernel[kernel_layout.index(axis)]
+        if transposed:
+            size = (size - 1) * stride + window - margin
+        else:
+            size = (size + margin - (window - 1) * dilation - 1) // stride + 1
         if size < 1:
             raise Impossible(f"the output would have {size} elements along {axis}")
         found[_KERNEL_EXTENT[axis]], found[_OUTPUT_EXTENT[axis]] = window, size
     return found
 
 
-_KERNEL_EXTENT = {"D": "kernel_d", "H": "kernel_h", "W": "kernel_w"}
-_OUTPUT_EXTENT = {"D": "out_d", "H": "out_h", "W": "out_w"}
-
-
-def _check_steps(fields: dict[str, Any]) -> None:
-    strides, groups = fields["strides"], fields["groups"]
-    for name in ("strides", "dilation"):
-        if name in fields and min(fields[name]) < 1:
-            raise Impossible(f"{name} {show_value(fields[name])} must be positive")
-    if type(groups) is int and groups < 1:
-        raise Impossible(f"groups must be positive, not {groups}")
-    extra = fields.get("output_padding")
-    if extra and not all(0 <= pad < stride for pad, stride in zip(extra, strides, strict=True)):
+@lru_cache(maxsize=256)
+def _steps(
+    strides: _PerAxis, padding: _PerAxis, dilation: _PerAxis | None, extra: _PerAxis | None
+) -> list[tuple[int, int, int]]:
+    """For each axis: stride, dilation, and both pads less the output padding."""
+    rank = len(strides)
+    dilation, extra = dilation or (1,) * rank, extra or (0,) * rank
+    for name, values in (("strides", strides), ("dilation", dilation)):
+        if min(values) < 1:
+            raise Impossible(f"{name} {show_value(values)} must be positive")
+    if not all(0 <= pad < stride for pad, stride in zip(extra, strides, strict=True)):
         raise Impossible(
             f"output_padding {show_value(extra)} must be at least 0 "
             f"and smaller than the strides {show_value(strides)}"
         )
+    return [
+        (strides[axis], dilation[axis], padding[axis] + padding[rank + axis] - extra[axis])
+        for axis in range(rank)
+    ]
 
 
-def _channels(
-    template: Template, fields: dict[str, Any], channels: int, kernel: tuple[int, ...]
-) -> Extents:
-    groups = fields["groups"]
+def _channels(template: Template, groups: int, channels: int, kernel: tuple[int, ...]) -> Extents:
     inputs = kernel[template.kernel_layout.index("I")]
     outputs = kernel[template.kernel_layout.index("O")]
     if template.grouping == "depthwise":
@@ -105,17 +117,6 @@ def _channels(
     return found
 
 
-def _output_extent(fields: dict[str, Any], axis: int, size: int, window: int) -> int:
-    strides, padding = fields["strides"], fields["padding"]
-    pads = padding[axis] + padding[axis + len(strides)]
-    extent: int
-    if "dilation" in fields:
-        extent = (size + pads - (window - 1) * fields["dilation"][axis] - 1) // strides[axis] + 1
-    else:
-        extent = (size - 1) * strides[axis] - pads + window + fields["output_padding"][axis]
-    return extent
-
-
 def _matrix_product(fields: dict[str, Any], left: Any, right: Any) -> Extents:
     rows, inner = reversed(left) if fields["transpose_a"] else left
     other_inner, columns = reversed(right) if fields["transpose_b"] else right
@@ -126,7 +127,7 @@ def _matrix_product(fields: dict[str, Any], left: Any, right: Any) -> Extents:
 
 def _dense(template: Template, fields: dict[str, Any]) -> Extents:
     data, weight = fields["data"][1], fields["weight"][1]
-    if not (_is_static("data", data) & _is_static("weight", weight)):
+    if not _is_static(data, weight):
         return {}
     if len(data) == len(weight) == 4:
         return _matrix_product(fields, data[:2], weight[:2])
@@ -134,7 +135,7 @@ def _dense(template: Template, fields: dict[str, Any]) -> Extents:
         return {}
     found = _matrix_product(fields, data, weight)
     bias = fields["bias"]
-    if bias and _is_static("bias", bias[1]) and prod(bias[1]) != found["columns"]:
+    if bias and _is_static(bias[1]) and prod(bias[1]) != found["columns"]:
         raise Impossible(f"bias is {show_value(bias)}, but there are {found['columns']} columns")
     return found
 
@@ -143,7 +144,7 @@ def _batch_matmul(_: Template, fields: dict[str, Any]) -> Extents:
     data, weight = fields["data"][1], fields["weight"][1]
     if len(data) != 3 or len(weight) < 3:
         raise Impossible("data and weight must be batches of matrices, with three axes")
-    if not (_is_static("data", data) & _is_static("weight", weight)) or len(weight) > 3:
+    if not _is_static(data, weight) or len(weight) > 3:
         return {}
     if data[0] != weight[0] and 1 not in (data[0], weight[0]):
         raise Impossible(f"the batches disagree: data has {data[0]}, weight has {weight[0]}")

@@ -1,6 +1,8 @@
 """Templates for CUDA, which ROCm, OpenCL, Vulkan and Metal share."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from tophub_server.core.registry.builtin import revisions as keys
 from tophub_server.core.registry.builtin.revisions import WINDOW
@@ -20,12 +22,11 @@ from tophub_server.core.registry.builtin.vocabulary import (
     transposed,
 )
 from tophub_server.core.registry.declarations import history, revision
-from tophub_server.core.signatures import Signature
 
 
-def _adreno_leaves_it_to_cuda(signature: Signature) -> bool:
+def _adreno_leaves_it_to_cuda(fields: Mapping[str, Any]) -> bool:
     """Adreno's textures hold four output channels."""
-    kernel = signature["kernel"][1]
+    kernel = fields["kernel"][1]
     return len(kernel) == 4 and kernel[1] in (1, 2, 3)
 
 

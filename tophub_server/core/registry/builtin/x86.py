@@ -1,5 +1,8 @@
 """Templates for x86, which every other CPU falls back on."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from tophub_server.core.registry.builtin import revisions as keys
 from tophub_server.core.registry.builtin.vocabulary import (
     annotations,
@@ -17,15 +20,14 @@ from tophub_server.core.registry.builtin.vocabulary import (
     template,
 )
 from tophub_server.core.registry.declarations import history, revision
-from tophub_server.core.signatures import Signature
 
 
-def _is_pointwise(signature: Signature) -> bool:
-    return bool(signature["kernel"][1][2:4] == (1, 1))
+def _is_pointwise(fields: Mapping[str, Any]) -> bool:
+    return bool(fields["kernel"][1][2:4] == (1, 1))
 
 
-def _has_window(signature: Signature) -> bool:
-    return not _is_pointwise(signature)
+def _has_window(fields: Mapping[str, Any]) -> bool:
+    return not _is_pointwise(fields)
 
 
 _ROW = ragged(splits(2, tile_ow="out_w"))
