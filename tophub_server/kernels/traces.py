@@ -29,9 +29,13 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value]
 
 
+def uses_intrinsics(trace: Any) -> bool:
+    return any(instruction[0] == "Tensorize" for instruction in trace[0])
+
+
 def replay(trace: Any, module: Any) -> Any:
     """The traced schedule that a JSON trace makes of `module`."""
-    if any(instruction[0] == "Tensorize" for instruction in trace[0]):
+    if uses_intrinsics(trace):
         # Registering the intrinsics takes most of a minute, so it waits until one is named.
         importlib.import_module("tvm.s_tir.tensor_intrin")
     schedule = tvm.s_tir.Schedule(module)

@@ -71,7 +71,7 @@ def port_log(
             result.missed += [name] if model_json else []
             continue
         result.reasons[attempt.source.line] = None
-        # TVM miscounts the workloads of a file that has one twice.
+        # Two spellings of a transposed convolution can be one function.
         written[tvm_ffi.structural_hash(module)] = wire.scheduled_record(
             attempt.schedule, Workload(module), tvm_target, [UNMEASURED_COST]
         )

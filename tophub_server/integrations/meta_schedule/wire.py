@@ -30,14 +30,15 @@ def scheduled_record(schedule: Any, workload: Any, target: Any, costs: list[floa
 
 def stream(records: Iterable[Any]) -> bytes:
     """A database of these tuning records, each convolution described."""
-    indices: dict[Any, int] = {}
-    workloads, trials = [], []
+    lines: dict[Any, bytes] = {}
+    indices: dict[bytes, int] = {}
+    trials = []
     for record in records:
-        if record.workload not in indices:
-            indices[record.workload] = len(indices)
-            workloads.append(_workload_line(record.workload))
-        trials.append(meta_schedule.record_line(indices[record.workload], _trial(record)))
-    return b"".join(line + b"\n" for line in workloads + trials)
+        if record.workload not in lines:
+            lines[record.workload] = _workload_line(record.workload)
+        index = indices.setdefault(lines[record.workload], len(indices))
+        trials.append(meta_schedule.record_line(index, _trial(record)))
+    return b"".join(line + b"\n" for line in (*indices, *trials))
 
 
 def _workload_line(workload: Any) -> bytes:

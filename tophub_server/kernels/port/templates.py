@@ -15,7 +15,7 @@ from tophub_server.kernels.cuda import depthwise, direct, transposed
 from tophub_server.kernels.port import cpu, gpu
 from tophub_server.kernels.port.fusion import NotPortable
 from tophub_server.kernels.port.recognise import Recognised, spellings, tensor_key
-from tophub_server.kernels.traces import cause
+from tophub_server.kernels.traces import TVM_ERRORS, cause
 
 
 @dataclass(frozen=True)
@@ -162,10 +162,10 @@ def port(module: Any, found: Recognised, template: Template, config: Config, tar
     schedule = tvm.s_tir.Schedule(module)
     try:
         template.schedule(schedule, found, config)
+        if template.target_key == "gpu":
+            gpu.check_launch(schedule.mod, target)
     except UnusableConfig as error:
         raise NotPortable(str(error)) from None
-    except tvm.s_tir.ScheduleError as error:
+    except TVM_ERRORS as error:
         raise NotPortable(f"TVM refuses the schedule: {cause(error)}") from None
-    if template.target_key == "gpu":
-        gpu.check_launch(schedule.mod, target)
     return schedule

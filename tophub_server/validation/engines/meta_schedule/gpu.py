@@ -49,7 +49,7 @@ def _emulate(program: Program, problem: Problem) -> Verdict:
 
 
 def _run_in_turn(scheduled: Any, problem: Problem, why: str) -> Verdict:
-    """Run the threads as plain loops. A right kernel may need its barriers, so this cannot refute."""
+    """Run the threads as plain loops. A right kernel may need its barriers, so it never refutes."""
     try:
         module = _serial(scheduled, ForKind.VECTORIZED, ForKind.THREAD_BINDING)
         comparison = problem.judge(run_here(tvm.tirx.build(module, "llvm"), problem.inputs))

@@ -1,0 +1,81 @@
+from collections import defaultdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tophub_server.cli.common import ANSWER_IS_NO, Json, Source, print_json, say
+
+_LINES_SHOWN = 5
+
+
+class Epilogue(StrEnum):
+    NONE = "none"
+    BIAS = "bias"
+    RELU = "relu"
+    BIAS_RELU = "bias+relu"
+
+
+def port(
+    source: Source,
+    target: Annotated[str, typer.Option(help="The target to compile for.", show_default=False)],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A folder for the database.", show_default=False)
+    ],
+    model: Annotated[
+        Path | None,
+        typer.Option(help="Port just this Relax module's functions; from tvm.ir.save_json."),
+    ] = None,
+    fuse: Annotated[
+        list[Epilogue] | None,
+        typer.Option(help="What follows each convolution; repeatable.  [default: all four]"),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Turn AutoTVM records into a MetaSchedule database for today's TVM."""
+    from tophub_server.cli.sources import open_source, readable_log
+    from tophub_server.core.errors import BadInput
+    from tophub_server.formats.log import FORMAT_NAMES
+    from tophub_server.formats.meta_schedule import database_files, write_database
+    from tophub_server.formats.text import read_text
+
+    if model and fuse:
+        raise BadInput("--model says what is fused, so --fuse cannot be given with it")
+    if output.is_file() or (output.is_dir() and database_files(output)):
+        raise BadInput(f"{output} is a file or holds a database already; name a new folder")
+    log = readable_log(open_source(source))
+    if log.format != "autotvm":
+        raise BadInput(f"{source} holds {FORMAT_NAMES[log.format]} records; only AutoTVM's port")
+    try:
+        from tophub_server.integrations.meta_schedule.offline import port_log
+    except ModuleNotFoundError as error:
+        raise BadInput(f"{error}; run pip install 'tophub-server[validate]'") from None
+
+    epilogues = [() if each == "none" else tuple(each.split("+")) for each in fuse or Epilogue]
+    ported = port_log(log.records, target, epilogues, read_text(model) if model else None)
+    if ported.functions:
+        write_database(output, ported.stream)
+    if as_json:
+        records = [
+            {"line": line, "ported": reason is None, "reason": reason}
+            for line, reason in ported.reasons.items()
+        ]
+        print_json({"functions": ported.functions, "records": records, "missed": ported.missed})
+    else:
+        _show(ported.reasons, ported.missed)
+        written = f"Wrote {ported.functions:,} function{'s' * (ported.functions != 1)} to {output}."
+        say(written if ported.functions else "Nothing ports.")
+    if not ported.functions:
+        raise typer.Exit(ANSWER_IS_NO)
+
+
+def _show(reasons: dict[int, str | None], missed: list[str]) -> None:
+    by_reason = defaultdict(list)
+    for line, reason in reasons.items():
+        by_reason[reason].append(line)
+    for reason, lines in by_reason.items():
+        some = ", ".join(map(str, lines[:_LINES_SHOWN])) + ", …" * (len(lines) > _LINES_SHOWN)
+        say(f"{len(lines):>6,} {f'not ported: {reason}' if reason else 'ported'} (line {some})")
+    for name in missed:
+        say(f"No record ports to the model's {name}.")
