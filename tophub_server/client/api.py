@@ -3,31 +3,62 @@
 from __future__ import annotations
 
 import io
+import json
+import logging
 import os
-from typing import IO, Any, Mapping, Sequence
+import time
+from pathlib import Path
+from typing import IO, Any, Callable, Mapping, Sequence
 from urllib.parse import quote
 
-from tophub_server.client.transport import Transport
+from tophub_server.client.cache import Cache, Entry
+from tophub_server.client.errors import NotCached, ServerError, TopHubError, is_outage
+from tophub_server.client.files import user_folder
+from tophub_server.client.outage import Outage
+from tophub_server.client.transport import Reply, Transport
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 BATCH = 500
+SECONDS_PER_QUERY = 0.1
+"""Added to the time limit of a batch: a miss has to be explained, and perhaps given a default."""
 PUBLISH_TIMEOUT = 3600.0
+DOWNLOAD_TIMEOUT = 120.0
+"""The server rewrites a version for a release before it sends the first byte."""
+
+logger = logging.getLogger("tophub_server.client")
 
 
 def version_path(source: str) -> str:
     """The route of `package[@version]`."""
     package, _, version = source.partition("@")
-    return f"/v1/packages/{quote(package, safe='')}/versions/{quote(version or 'newest', safe='')}"
+    return f"{_versions_path(package)}/{quote(version or 'newest', safe='', errors='replace')}"
+
+
+def _versions_path(package: str) -> str:
+    return f"/v1/packages/{quote(package, safe='', errors='replace')}/versions"
 
 
 class Client:
+    """A connection to one server. Results and Versions are the HTTP API's, as dictionaries.
+
+    Args:
+        url: by default `TOPHUB_URL`, or a server on this machine.
+        token: by default `TOPHUB_TOKEN`.
+        timeout: how many seconds the server may stay silent.
+        retries: further attempts after a broken connection or a busy server.
+        cache: a folder for answers; True for `TOPHUB_CACHE` or the user's cache folder; or False.
+            The server confirms a cached answer before it is used. Only while the server is down
+            is one used as it is, with a warning.
+    """
+
     def __init__(
         self,
         url: str | None = None,
         token: str | None = None,
         *,
-        timeout: float = 30.0,
+        timeout: float = 10.0,
         retries: int = 2,
+        cache: bool | str | os.PathLike[str] = True,
     ) -> None:
         self._transport = Transport(
             url or os.environ.get("TOPHUB_URL") or DEFAULT_URL,
@@ -35,6 +66,20 @@ class Client:
             timeout,
             retries,
         )
+        if cache is True:
+            cache = user_folder("TOPHUB_CACHE", "XDG_CACHE_HOME", "~/.cache", "answers")
+        self._cache = Cache(Path(cache).absolute(), self.url) if cache else None
+        self._outage = Outage()
+        self._has_warned = False
+
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
+    @property
+    def outage(self) -> str | None:
+        """Why the last read did not reach the server; None if it did."""
+        return self._outage.cause
 
     def lookup(
         self,
@@ -45,12 +90,23 @@ class Client:
         same_model: bool = False,
         count: bool = True,
     ) -> list[dict[str, Any]]:
-        """One Result for each `{"target": …, "workload": …}`, in order."""
-        options = {"package": package, "suggest": suggest, "same_model": same_model, "count": count}
+        """One Result for each `{"target": …, "workload": …}`, in order.
+
+        With the server down, each comes from the cache, in whatever batch it was asked before,
+        and has a `from_cache` finding. If the cache lacks any, `NotCached` is raised.
+        """
+        packages = [package] if isinstance(package, str) else list(package or ())
+        scope = {"package": packages or None, "suggest": suggest, "same_model": same_model}
+        asked = [dict(query) for query in queries]
         results: list[dict[str, Any]] = []
-        for start in range(0, len(queries), BATCH):
-            request = {**options, "queries": list(queries[start : start + BATCH])}
-            results += self._transport.json("POST", "/v1/lookup", request)["results"]
+        try:
+            for start in range(0, len(asked), BATCH):
+                results += self._look_up(scope, asked[start : start + BATCH], count)
+        except TopHubError as error:
+            if self._cache is None or not is_outage(error):
+                raise
+            recalled = [self._recall([scope, [query]]) for query in asked[len(results) :]]
+            return _all_of([*results, *map(_cached_result, recalled)], error)
         return results
 
     def upload(
@@ -63,25 +119,136 @@ class Client:
         replace: bool = False,
         validate: bool = False,
         force: bool = False,
+        timeout: float = PUBLISH_TIMEOUT,
     ) -> dict[str, Any]:
-        """The new Version, or the newest if the log changes nothing."""
+        """The new Version, or the newest if the log changes nothing. It is safe to repeat.
+
+        `log` is the content, or a seekable file that is open in binary mode.
+        """
+        if isinstance(log, (str, os.PathLike, io.TextIOBase)):
+            raise TypeError('the log must be bytes, or a file opened with "rb"')
         flags = {"replace": replace, "validate": validate, "force": force}
-        version: dict[str, Any] = self._transport.json(
+        version = self._transport.json(
             "POST",
-            f"/v1/packages/{quote(package, safe='')}/versions",
+            _versions_path(package),
             query={"message": message, "model": model, **flags},
             body=io.BytesIO(log) if isinstance(log, bytes) else log,
-            timeout=PUBLISH_TIMEOUT,
+            timeout=timeout,
         )
+        if not (isinstance(version, dict) and "sha256" in version):
+            raise self._transport.stranger()
         return version
 
     def version(self, source: str) -> dict[str, Any]:
         """The Version that `package[@version]` names."""
-        version: dict[str, Any] = self._transport.json("GET", version_path(source))
+        content = self._get(version_path(source), lambda _, body: bool(_field(body, "sha256")))
+        version: dict[str, Any] = json.loads(content)
         return version
 
     def download(self, source: str, *, for_tvm: str | None = None) -> bytes:
         """The log of `package[@version]`: as stored, or keyed for one TVM release."""
-        path = version_path(source) + "/log"
-        with self._transport.open("GET", path, query={"for_tvm": for_tvm}) as reply:
-            return reply.body.read()
+        return self._get(
+            version_path(source) + "/log",
+            lambda reply, _: "x-tophub-version" in reply.headers,
+            query={"for_tvm": for_tvm},
+            timeout=max(self._transport.timeout, DOWNLOAD_TIMEOUT),
+        )
+
+    def _look_up(
+        self, scope: dict[str, Any], queries: list[dict[str, Any]], count: bool
+    ) -> list[dict[str, Any]]:
+        def has_results(_: Reply, body: bytes) -> bool:
+            results = _field(body, "results")
+            return isinstance(results, list) and len(results) == len(queries)
+
+        try:
+            content = self._revalidated(
+                [scope, queries],
+                "POST",
+                "/v1/lookup",
+                has_results,
+                body=json.dumps({**scope, "count": count, "queries": queries}).encode(),
+                timeout=self._transport.timeout + SECONDS_PER_QUERY * len(queries),
+            )
+        except ServerError as error:
+            # The operator may have set a lower limit on batches.
+            if error.status != 413 or len(queries) == 1:
+                raise
+            half = len(queries) // 2
+            first = self._look_up(scope, queries[:half], count)
+            return first + self._look_up(scope, queries[half:], count)
+        results: list[dict[str, Any]] = json.loads(content)["results"]
+        if self._cache and len(queries) > 1:
+            for query, result in zip(queries, results):
+                self._cache.put([scope, [query]], "", json.dumps({"results": [result]}).encode())
+        return results
+
+    def _get(self, path: str, is_ours: Callable[[Reply, bytes], bool], **options: Any) -> bytes:
+        key = [path, options.get("query")]
+        try:
+            return self._revalidated(key, "GET", path, is_ours, **options)
+        except TopHubError as error:
+            entry = self._recall(key) if is_outage(error) else None
+            if entry is None:
+                raise
+            return entry.content
+
+    def _revalidated(
+        self,
+        key: Any,
+        method: str,
+        path: str,
+        is_ours: Callable[[Reply, bytes], bool],
+        **options: Any,
+    ) -> bytes:
+        """The server's present answer. `is_ours` keeps a proxy's page out of the cache."""
+        held = self._cache.get(key) if self._cache else None
+        headers = {"If-None-Match": held.etag} if held and held.etag else {}
+        with self._outage.guard():
+            reply, content = self._transport.fetch(method, path, headers=headers, **options)
+            is_confirmed = reply.status == 304 and bool(headers)
+            if not (is_confirmed or (reply.status == 200 and is_ours(reply, content))):
+                raise self._transport.stranger()
+        self._has_warned = False
+        if self._cache and held and is_confirmed:
+            self._cache.confirm(key)
+            return held.content
+        if self._cache:
+            self._cache.put(key, reply.headers.get("etag", ""), content)
+        return content
+
+    def _recall(self, key: Any) -> Entry | None:
+        entry = self._cache.get(key) if self._cache else None
+        if entry and not self._has_warned:
+            self._has_warned = True
+            logger.warning("TopHub is down, so cached answers are used: %s", self.outage)
+        return entry
+
+
+def _field(content: bytes, name: str) -> Any:
+    try:
+        document = json.loads(content)
+    except ValueError:
+        return None
+    return document.get(name) if isinstance(document, dict) else None
+
+
+def _cached_result(entry: Entry | None) -> dict[str, Any] | None:
+    if entry is None:
+        return None
+    result: dict[str, Any] = json.loads(entry.content)["results"][0]
+    when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(entry.confirmed))
+    message = f"The server is down; this is its answer of {when}, from the cache."
+    result["findings"].append(
+        {"code": "from_cache", "severity": "warning", "message": message, "fields": []}
+    )
+    return result
+
+
+def _all_of(results: list[dict[str, Any] | None], error: TopHubError) -> list[dict[str, Any]]:
+    found = [result for result in results if result is not None]
+    if len(found) < len(results):
+        lacking = f"{len(results) - len(found)} of {len(results)} queries"
+        which = "this query" if len(results) == 1 else lacking
+        raise NotCached(f"{error}; the cache has no answer to {which}", results) from None
+    return found

@@ -1,0 +1,99 @@
+"""What urllib lacks: a limit of its own for connecting, early answers, and whole bodies."""
+
+from __future__ import annotations
+
+import gzip
+import http.client
+import io
+import ssl
+import urllib.request
+import zlib
+from typing import IO, Any
+
+from tophub_server.client.errors import Unreachable
+
+CONNECT_TIMEOUT = 5.0
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+class _Connection(http.client.HTTPConnection):
+    def connect(self) -> None:
+        """An upload may take an hour to be answered, but a live host connects at once."""
+        patience = self.timeout
+        self.timeout = min(patience or CONNECT_TIMEOUT, CONNECT_TIMEOUT)
+        super().connect()
+        self.sock.settimeout(patience)
+
+    def request(self, *arguments: Any, **options: Any) -> None:
+        """A server that refuses an upload answers and hangs up while the body is being sent.
+
+        Its answer is still there to be read. If it is not, reading fails in turn.
+        """
+        self.connect()
+        try:
+            super().request(*arguments, **options)
+        except (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
+            return
+
+
+class _SecureConnection(_Connection, http.client.HTTPSConnection):
+    pass
+
+
+class _Handler(urllib.request.AbstractHTTPHandler):
+    def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        return self.do_open(_Connection, request)
+
+    def https_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        return self.do_open(_SecureConnection, request)
+
+    http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+
+
+def opener_for(host: str) -> urllib.request.OpenerDirector:
+    """It returns every status, and follows no redirect: urllib would turn a POST into a GET."""
+    opener = urllib.request.OpenerDirector()
+    opener.addheaders = []
+    opener.add_handler(_Handler())
+    opener.add_handler(urllib.request.UnknownHandler())
+    if host not in _LOOPBACK:
+        opener.add_handler(urllib.request.ProxyHandler())
+    return opener
+
+
+class _Body(io.RawIOBase):
+    """Read in pieces, http.client ends a body that was cut short as it ends a whole one."""
+
+    def __init__(self, response: http.client.HTTPResponse, url: str) -> None:
+        self._response, self._url = response, url
+        self._content = gzip.GzipFile(fileobj=response) if _is_zipped(response) else response
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            size = self._content.readinto(buffer)
+        except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
+            raise Unreachable(f"the answer from {self._url} broke off: {error}") from None
+        if size == 0 and self._response.length:
+            missing = self._response.length
+            raise Unreachable(f"the answer from {self._url} broke off {missing:,} bytes short")
+        if size == 0 and not _shows_its_end(self._response):
+            raise Unreachable(f"the answer from {self._url} has no length, so it may be cut short")
+        return size
+
+
+def body_of(response: http.client.HTTPResponse, url: str) -> IO[bytes]:
+    """The decoded body. Where it is not whole, reading raises `Unreachable`."""
+    return io.BufferedReader(_Body(response, url))
+
+
+def _is_zipped(response: http.client.HTTPResponse) -> bool:
+    return response.headers.get("Content-Encoding") == "gzip"
+
+
+def _shows_its_end(response: http.client.HTTPResponse) -> bool:
+    if response.length is not None or response.chunked:
+        return True
+    return _is_zipped(response) or response.headers.get_content_type().endswith("json")

@@ -1,0 +1,145 @@
+"""Tuning results on their way to the server, kept on disk until it has them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tophub_server.client.api import Client
+from tophub_server.client.errors import ServerError, TopHubError
+from tophub_server.client.files import digest, replace_file, user_folder
+from tophub_server.client.outage import Outage
+
+UPLOAD_TIMEOUT = 60.0
+"""A tuner waits for its uploads. One that takes longer is sent again, which does no harm."""
+_REFUSALS = (413, 422)
+
+logger = logging.getLogger("tophub_server.client")
+
+
+class Spool:
+    """Pieces of a log for one package, in any format whose pieces can be joined end to end.
+
+    A piece is a file from `add` until the server has it, so it outlives an outage, Ctrl-C and a
+    crash. Any process's `send` takes all that wait for the same server, package and model.
+    Neither method raises for a fault of the server or the disk: each logs a warning.
+
+    Args:
+        folder: by default `TOPHUB_SPOOL`, or one in the user's state folder.
+        message, model: as for `Client.upload`.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        package: str,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        message: str = "",
+        model: str | None = None,
+    ) -> None:
+        root = folder or user_folder("TOPHUB_SPOOL", "XDG_STATE_HOME", "~/.local/state", "spool")
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", package)[:64]
+        self.folder = Path(root, f"{name}-{digest([client.url, package, model])[:12]}").absolute()
+        """Its `*.log` files wait; those that the server refused are in `refused` below it."""
+        self._client, self._package, self._message, self._model = client, package, message, model
+        self._unsaved: dict[str, bytes] = {}
+        self._outage = Outage()
+
+    def __len__(self) -> int:
+        """How many pieces wait."""
+        return len(self._names())
+
+    def add(self, piece: bytes) -> None:
+        if not piece.strip():
+            return
+        name = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.log"
+        piece = piece if piece.endswith(b"\n") else piece + b"\n"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            replace_file(self.folder / name, piece)
+        except OSError as error:
+            if not self._unsaved:
+                logger.warning("Trials are kept in memory alone until they are sent: %s", error)
+            self._unsaved[name] = piece
+
+    def send(self, *, insist: bool = True) -> dict[str, Any] | None:
+        """Upload what waits, as one log. Returns the Version, or None if none came of it.
+
+        Without `insist`, a server that has just failed is not tried again for a while.
+        """
+        try:
+            with self._outage.guard(insist=insist):
+                return self._upload(self._read())
+        except TopHubError as error:
+            logger.warning(
+                "Trials for %s wait in %s and go with the next upload: %s",
+                self._package,
+                self.folder,
+                error,
+            )
+            return None
+
+    def _names(self) -> list[str]:
+        saved = []
+        with suppress(OSError):
+            saved = [path.name for path in self.folder.glob("*.log")]
+        return sorted([*saved, *self._unsaved])
+
+    def _read(self) -> list[tuple[str, bytes]]:
+        pieces = []
+        for name in self._names():
+            try:
+                pieces.append((name, self._unsaved.get(name) or (self.folder / name).read_bytes()))
+            except FileNotFoundError:
+                continue  # Another process has sent it.
+            except OSError as error:
+                logger.warning("Some spooled trials cannot be read: %s", error)
+        return pieces
+
+    def _upload(self, pieces: list[tuple[str, bytes]]) -> dict[str, Any] | None:
+        """A refused log is halved until the fault is alone, so that it holds up nothing else."""
+        if not pieces:
+            return None
+        try:
+            version = self._client.upload(
+                self._package,
+                b"".join(content for _, content in pieces),
+                message=self._message,
+                model=self._model,
+                timeout=UPLOAD_TIMEOUT,
+            )
+        except ServerError as error:
+            if error.status not in _REFUSALS:
+                raise
+            if len(pieces) == 1:
+                self._set_aside(*pieces[0], error)
+                return None
+            half = len(pieces) // 2
+            first = self._upload(pieces[:half])
+            return self._upload(pieces[half:]) or first
+        for name, _ in pieces:
+            self._drop(name)
+        return version
+
+    def _set_aside(self, name: str, content: bytes, error: ServerError) -> None:
+        path = self.folder / "refused" / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, content)
+        except OSError:
+            logger.warning("The server refused some trials for %s: %s", self._package, error)
+        else:
+            self._drop(name)
+            logger.warning("The server refused the trials in %s: %s", path, error)
+
+    def _drop(self, name: str) -> None:
+        self._unsaved.pop(name, None)
+        with suppress(OSError):
+            (self.folder / name).unlink()
