@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import DATA, LEGACY_PYTHON, Row, seconds
-from tophub_server.core.operators import Convolution
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.suggest.cpu import adapt
@@ -79,11 +78,10 @@ def _ask(peer: subprocess.Popen[bytes], line: bytes) -> float:
 def _our_timer(record: Record) -> Callable[[], float]:
     import tvm
 
-    from tophub_server.kernels.cpu import TEMPLATES
+    from tophub_server.kernels.cpu import render
     from tophub_server.validation.engines.cpu.compiler import build
 
-    conv = Convolution.of(BUILTIN.signature(record.key))
-    function = TEMPLATES[record.template](conv, record.config).function
+    function = render(BUILTIN.signature(record.key), record.config).function
     module = build(function, (("mcpu", tvm.target.codegen.llvm_get_system_cpu()),))
     arrays = [
         tvm.runtime.tensor(np.ones([int(extent) for extent in buffer.shape], str(buffer.dtype)))

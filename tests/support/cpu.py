@@ -1,10 +1,9 @@
 """Small CPU records, and their verdicts from the engine in this process."""
 
-from tophub_server.core.operators import Convolution
 from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
-from tophub_server.kernels.cpu import TEMPLATES
+from tophub_server.kernels.cpu import render
 from tophub_server.validation.case import Case, Options
 from tophub_server.validation.engines import cpu
 
@@ -14,6 +13,8 @@ SPATIAL_PACK = "conv2d_nchw_spatial_pack.arm_cpu"
 TRANSPOSED = "conv2d_transpose_nchw.arm_cpu"
 WINOGRAD = "conv2d_nchw_winograd.arm_cpu"
 DEPTHWISE = "depthwise_conv2d_nchw.arm_cpu"
+DENSE = "dense_nopack.x86"
+PACKED_DENSE = "dense_pack.x86"
 
 _PACK_KNOBS = {
     "tile_co": 4,
@@ -36,6 +37,8 @@ KNOBS = {
         "ann_spatial": ("none", "vec"),
     },
     DEPTHWISE: {"tile_c": 4, "tile_h": 2, "tile_w": 2, "ann": ("none", "unroll", "vec")},
+    DENSE: {"tile_y": 2, "tile_x": 3, "tile_k": 4},
+    PACKED_DENSE: {"tile_y": (2, 2), "tile_x": (3, 4), "tile_k": 2, "tile_inner": 1},
 }
 _KERNELS = {BLOCKED_DEPTHWISE: (4, 1, 3, 3), DEPTHWISE: (4, 1, 3, 3), TRANSPOSED: (4, 8, 3, 3)}
 
@@ -51,6 +54,9 @@ def key(
     dtype="float32",
     out_dtype="float32",
 ):
+    if template.startswith("dense"):
+        matrices = (data[:2], kernel[:2]) if kernel else ((8, 20), (24, 20))
+        return (template, *(("TENSOR", shape, dtype) for shape in matrices), None, out_dtype)
     kernel = kernel or _KERNELS.get(template, (8, 4, 3, 3))
     operands = ("TENSOR", data, dtype), ("TENSOR", kernel, dtype)
     if template == TRANSPOSED:
@@ -60,7 +66,7 @@ def key(
 
 
 def config(template, **changes):
-    """The template's usual knobs with some changed, or dropped by `None`. A tile is one number."""
+    """The usual knobs with some changed, or dropped by `None`. Tiles are inner factors."""
     values = KNOBS[template] | changes
     return Config(tuple(_knob(template, *item) for item in values.items() if item[1] is not None))
 
@@ -69,7 +75,7 @@ def _knob(template, name, value):
     if name == "unroll_kw" or (template, name) == (BLOCKED, "tile_oh"):
         return Knob(name, "ot", value)
     if name.startswith("tile"):
-        return Knob(name, "sp", (-1, value))
+        return Knob(name, "sp", (-1, *value) if type(value) is tuple else (-1, value))
     return Knob(name, "an" if name.startswith("ann") else "re", value)
 
 
@@ -83,8 +89,7 @@ def case(record, **options):
 
 
 def kernel(record):
-    conv = Convolution.of(BUILTIN.signature(record.key))
-    return TEMPLATES[record.template](conv, record.config)
+    return render(BUILTIN.signature(record.key), record.config)
 
 
 def verdict(record, **options):

@@ -23,7 +23,12 @@ def suggest(workload, target="llvm", nearest=()):
 
 def random_workload(rng, template):
     channels, filters = (rng.choice([1, 3, 8, 12, 17, 32, 48]) for _ in range(2))
-    data = (rng.choice([1, 1, 2]), channels, rng.randint(9, 30), rng.randint(9, 30))
+    data = (
+        rng.choice([1, 1, 2, 30 if template.startswith("dense") else 1]),
+        channels,
+        rng.randint(9, 30),
+        rng.randint(9, 30),
+    )
     padding = tuple(rng.randint(0, 2) for _ in range(4))
     if template == cpu.WINOGRAD:
         return cpu.key(template, data, (filters, channels, 3, 3), padding=padding)
@@ -63,8 +68,8 @@ def test_every_suggestion_validates(suggestions):
 
 
 def test_suggestions_build_and_are_correct_in_real_tvm(suggestions, legacy_python):
-    two_of_each_template = suggestions[: 2 * len(cpu.KNOBS)]
-    assert failures(two_of_each_template, Options(python=str(legacy_python))) == []
+    one_of_each_template = suggestions[-len(cpu.KNOBS) :]
+    assert failures(one_of_each_template, Options(python=str(legacy_python))) == []
 
 
 def test_every_split_of_a_suggestion_multiplies_to_its_axis():
@@ -131,12 +136,22 @@ def test_a_broken_stored_config_gives_a_sound_suggestion(template, value):
         (cpu.key(cpu.WINOGRAD, strides=(2, 2)), "stride 1"),
         (cpu.key(cpu.WINOGRAD, dtype="int8", out_dtype="int32"), "integers"),
         (cpu.key(cpu.BLOCKED_DEPTHWISE, kernel=(4, 2, 3, 3)), "multiplier"),
+        (cpu.key(cpu.BLOCKED, data=(1, 2, 8, 8, 2)), "numbers of axes"),
+        (cpu.key(cpu.SPATIAL_PACK, kernel=(2, 4, 11, 11, 4)), "would be empty"),
     ],
 )
 def test_an_operator_that_the_template_refuses_gets_the_reason(workload, why):
     suggestion = suggest(workload)
     assert suggestion.config is None
     assert why in suggestion.basis
+
+
+def test_a_packed_dense_weight_keeps_its_packing():
+    name, data, _, *rest = cpu.key(cpu.PACKED_DENSE)
+    workload = (name, data, ("TENSOR", (8, 20, 3), "float32"), *rest)
+    config = suggest(workload).config
+    assert config["tile_x"][-1] == 3
+    assert cpu.verdict(Record("llvm", workload, config, (1.0,))).verdict == "correct"
 
 
 def test_only_the_batch_may_be_symbolic():

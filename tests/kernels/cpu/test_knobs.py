@@ -19,6 +19,8 @@ SUMS = {
     cpu.TRANSPOSED: "tiles",
     cpu.WINOGRAD: "products",
     cpu.DEPTHWISE: "packed_output",
+    cpu.DENSE: "vectors",
+    cpu.PACKED_DENSE: "output",
 }
 
 
@@ -52,6 +54,14 @@ LANES_FIRST = (0, 1, 2, 3, 4, 5, 6, 9, 7, 8)
         ),
         (cpu.TRANSPOSED, {}, {"tile_oh": 1, "tile_ow": 8}, "2p 16 2 4 3 3 8u 4v"),
         (cpu.DEPTHWISE, {}, {"tile_c": 2, "tile_h": 4}, "2p 2 4 3 3 4 2u 2v"),
+        (cpu.DENSE, {}, {}, "32p 5 2u 3u 4v"),
+        (cpu.PACKED_DENSE, {}, {}, "4p 2 3 10 2u 2u 4v"),
+        (
+            cpu.PACKED_DENSE,
+            {},
+            {"tile_y": (1, 8), "tile_k": 5, "tile_inner": 2},
+            "2p 3 4 4u 5u 2u 4v",
+        ),
         (cpu.WINOGRAD, WIDE, {"tile_c": 5}, "2p 6 6 4 2 4 5 2v"),
         (
             cpu.WINOGRAD,
@@ -74,6 +84,9 @@ def test_the_config_decides_tiles_order_vectors_and_unrolling(template, shapes, 
         (cpu.SPATIAL_PACK, {"tile_oh": 5}, "leaves 3 of them uncomputed"),
         (cpu.SPATIAL_PACK, {"reorder_0": (0, 0, 1)}, "an order of 10 loops"),
         (cpu.DEPTHWISE, {"ann": ("none", "none", "threadIdx.x")}, "none, unroll or vec"),
+        (cpu.DEPTHWISE, {"ann": ("vec", "none", "vec")}, "one loop inside another"),
+        (cpu.SPATIAL_PACK, {"ann_reduce": ("vec", "none")}, "vectorises a sum"),
+        (cpu.DENSE, {"tile_k": 3}, "tile_k packs an axis of 20"),
         (cpu.WINOGRAD, {"tile_p": 3}, "tile_p packs an axis of 4"),
     ],
 )

@@ -29,6 +29,8 @@ FORMS = [
     (cpu.WINOGRAD, NO_PADDING | {"data": (3, 4, 7, 12)}, {"tile_p": 9, "tile_c": 3}),
     (cpu.WINOGRAD, {"kernel": (6, 6, 2, 4, 4)}, {}),
     (cpu.WINOGRAD, {"data": (1, 1, 4, 4), "kernel": (1, 1, 3, 3)}, {"tile_p": 1, "tile_k": 1}),
+    (cpu.DENSE, INT8, {"tile_y": 3, "tile_x": 5}),
+    (cpu.PACKED_DENSE, {}, {"tile_y": (1, 3), "tile_x": (5, 4), "tile_k": 3, "tile_inner": 2}),
 ]
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tophub_server.core.operators import Convolution, Tensor
+from tophub_server.core.pointwise import as_convolution
 from tophub_server.core.records import Config, Knob, UnusableConfig
 from tophub_server.core.signatures import Signature
 from tophub_server.core.suggest import Suggestion
@@ -53,17 +54,17 @@ class _Fitting:
     vectors: _Vectors
     donor: Config
 
-    def tile(self, name: str, extent: int, default: int, limit: int) -> int:
+    def tile(self, name: str, extent: int, default: int, limit: int, parts: int = 2) -> int:
         """The divisor of `extent`, at most `limit`, that is nearest the donor's tile."""
         try:
-            (wanted,) = self.donor.inner_factors(name, 2)
+            wanted = self.donor.inner_factors(name, parts)[-1]
         except UnusableConfig:
             wanted = default
         sizes = [size for size in range(1, max(1, limit) + 1) if extent % size == 0]
         return min(sizes, key=lambda size: (abs(math.log(size) - math.log(wanted)), -size))
 
-    def lanes(self, name: str, extent: int) -> int:
-        return self.tile(name, extent, max(8, self.vectors.lanes), 4 * self.vectors.lanes)
+    def lanes(self, name: str, extent: int, parts: int = 2) -> int:
+        return self.tile(name, extent, max(8, self.vectors.lanes), 4 * self.vectors.lanes, parts)
 
     def positions(self, lanes: int) -> int:
         """How many outputs of `lanes` channels can stay in registers, beside their operands."""
@@ -90,10 +91,14 @@ def adapt(
     asked: Signature, target: Target, nearest: Sequence[tuple[Signature, Config]]
 ) -> Suggestion | None:
     """`None` for a template that is not one of these, or a shape that is not known yet."""
-    fit = _TEMPLATES.get(asked.template)
-    conv = _static(Convolution.of(asked)) if fit else None
-    if fit is None or conv is None:
+    if asked.template not in _TEMPLATES or asked.family == "unknown":
         return None
+    fit, ranks = _TEMPLATES[asked.template]
+    conv = _static(as_convolution(asked))
+    if conv is None:
+        return None
+    if (len(conv.data.shape), len(conv.kernel.shape)) not in ranks:
+        return Suggestion(None, "this template takes no tensors with these numbers of axes")
     stored, donor = next(
         ((other, config) for other, config in nearest if other.template == asked.template),
         (None, Config(())),
@@ -105,18 +110,20 @@ def adapt(
         return Suggestion(None, str(reason))
     start = "the template's usual tiles"
     if stored is not None:
-        start = f"the schedule stored for data {_shape(stored, 'data')}"
-        start += f" and kernel {_shape(stored, 'kernel')}"
+        operands = ("data", "weight" if stored.family == "dense" else "kernel")
+        start = f"the schedule stored for {' and '.join(_shown(stored, name) for name in operands)}"
     registers = f"{vectors.registers} vector registers of {vectors.lanes * 32} bits"
     return Suggestion(Config(tuple(knobs)), f"{start}, fitted to this shape and to {registers}")
 
 
-def _shape(signature: Signature, name: str) -> str:
-    return "×".join(map(str, Tensor.of(signature[name]).shape))
+def _shown(signature: Signature, name: str) -> str:
+    return f"{name} {'×'.join(map(str, Tensor.of(signature[name]).shape))}"
 
 
-def _static(conv: Convolution) -> Convolution | None:
+def _static(conv: Convolution | None) -> Convolution | None:
     """What suits a batch of one suits any, so the batch alone may be symbolic."""
+    if conv is None:
+        return None
     batch, *rest = conv.data.shape
     if not all(type(extent) is int for extent in (*rest, *conv.kernel.shape)):
         return None
@@ -137,6 +144,8 @@ def _vectors(target: Target) -> _Vectors:
 
 
 def _split(name: str, extent: int, size: int) -> Knob:
+    if extent < 1:
+        raise _NoLegalConfig(f"the axis that {name} splits would be empty")
     return Knob(name, "sp", (extent // size, size))
 
 
@@ -198,14 +207,17 @@ def _output_tile(fitting: _Fitting, lanes: int, rows_knob: str, columns_knob: st
     return [_split(rows_knob, height, rows), _split(columns_knob, width, columns)]
 
 
+def _filters(fitting: _Fitting, extent: int, name: str, parts: int = 2) -> tuple[int, int]:
+    """How many filters there are, and how many go in a vector. A packed kernel has fixed that."""
+    shape = fitting.conv.kernel.shape
+    if len(shape) == 5:
+        return extent * shape[-1], shape[-1]
+    return extent, fitting.lanes(name, extent, parts)
+
+
 def _spatial_pack(fitting: _Fitting) -> list[Knob]:
     conv = fitting.conv
-    filters = conv.kernel.shape[1 if conv.transposed else 0]
-    if len(conv.kernel.shape) == 5:
-        lanes = conv.kernel.shape[-1]
-        filters *= lanes
-    else:
-        lanes = fitting.lanes("tile_co", filters)
+    filters, lanes = _filters(fitting, conv.kernel.shape[1 if conv.transposed else 0], "tile_co")
     rows, columns = _output_tile(fitting, lanes, "tile_oh", "tile_ow")
     marks = _limited(
         fitting.marks("ann_reduce", ("none", "unroll"))
@@ -260,11 +272,47 @@ def _winograd(fitting: _Fitting) -> list[Knob]:
     ]
 
 
-_TEMPLATES: dict[str, Callable[[_Fitting], list[Knob]]] = {
-    "conv2d_NCHWc.x86": _blocked,
-    "depthwise_conv2d_NCHWc.x86": _blocked_depthwise,
-    "conv2d_nchw_spatial_pack.arm_cpu": _spatial_pack,
-    "conv2d_transpose_nchw.arm_cpu": _spatial_pack,
-    "conv2d_nchw_winograd.arm_cpu": _winograd,
-    "depthwise_conv2d_nchw.arm_cpu": _depthwise,
+def _dense(fitting: _Fitting) -> list[Knob]:
+    conv = fitting.conv
+    (height, depth), width = conv.data.shape[:2], conv.kernel.shape[0]
+    lanes = fitting.lanes("tile_k", depth)
+    room = fitting.positions(lanes)
+    rows = fitting.tile("tile_y", height, 2, room)
+    columns = fitting.tile("tile_x", width, 4, room // rows)
+    return [
+        _split("tile_y", height, rows),
+        _split("tile_x", width, columns),
+        _split("tile_k", depth, lanes),
+    ]
+
+
+def _packed_dense(fitting: _Fitting) -> list[Knob]:
+    conv = fitting.conv
+    height, depth = conv.data.shape[:2]
+    width, lanes = _filters(fitting, conv.kernel.shape[0], "tile_x", parts=3)
+    room = fitting.positions(lanes)
+    rows = fitting.tile("tile_y", height, room, room, parts=3)
+    steps = fitting.tile("tile_k", depth, 1, MAX_UNROLLED_STATEMENTS // rows)
+    return [
+        Knob("tile_y", "sp", (height // rows, 1, rows)),
+        Knob("tile_x", "sp", (width // lanes, 1, lanes)),
+        _split("tile_k", depth, steps),
+        _split("tile_inner", height, fitting.tile("tile_inner", rows, 1, MAX_UNROLL)),
+    ]
+
+
+# The numbers of axes that data and kernel may have, as written or after Relay has packed them.
+_PLAIN = ((4, 4),)
+_PACKED_KERNEL = ((4, 4), (4, 5))
+_BOTH_PACKED = ((4, 4), (5, 6))
+
+_TEMPLATES: dict[str, tuple[Callable[[_Fitting], list[Knob]], Sequence[tuple[int, int]]]] = {
+    "conv2d_NCHWc.x86": (_blocked, _BOTH_PACKED),
+    "depthwise_conv2d_NCHWc.x86": (_blocked_depthwise, _BOTH_PACKED),
+    "conv2d_nchw_spatial_pack.arm_cpu": (_spatial_pack, _PACKED_KERNEL),
+    "conv2d_transpose_nchw.arm_cpu": (_spatial_pack, _PLAIN),
+    "conv2d_nchw_winograd.arm_cpu": (_winograd, _PACKED_KERNEL),
+    "depthwise_conv2d_nchw.arm_cpu": (_depthwise, _PLAIN),
+    "dense_nopack.x86": (_dense, _PLAIN),
+    "dense_pack.x86": (_packed_dense, _PACKED_KERNEL),
 }

@@ -1,11 +1,13 @@
-"""AutoTVM's CPU convolution templates, on today's TVM."""
+"""AutoTVM's CPU templates, on today's TVM."""
 
 from collections.abc import Callable
 
 from tophub_server.core.operators import Convolution
+from tophub_server.core.pointwise import as_convolution
 from tophub_server.core.records import Config
-from tophub_server.kernels.cpu import depthwise, nchwc, spatial_pack, winograd
-from tophub_server.kernels.cpu.kernel import Kernel
+from tophub_server.core.signatures import Signature
+from tophub_server.kernels.cpu import dense, depthwise, nchwc, spatial_pack, winograd
+from tophub_server.kernels.cpu.kernel import Kernel, Unimplemented
 
 TEMPLATES: dict[str, Callable[[Convolution, Config], Kernel]] = {
     "conv2d_NCHWc.x86": nchwc.convolution,
@@ -14,4 +16,14 @@ TEMPLATES: dict[str, Callable[[Convolution, Config], Kernel]] = {
     "conv2d_transpose_nchw.arm_cpu": spatial_pack.transposed,
     "conv2d_nchw_winograd.arm_cpu": winograd.convolution,
     "depthwise_conv2d_nchw.arm_cpu": depthwise.convolution,
+    "dense_nopack.x86": dense.unpacked,
+    "dense_pack.x86": dense.packed,
 }
+
+
+def render(signature: Signature, config: Config) -> Kernel:
+    """The kernel of one of `TEMPLATES`. Raises `UnusableConfig` or `Unimplemented`."""
+    conv = as_convolution(signature)
+    if conv is None or signature.get("bias"):
+        raise Unimplemented("a bias, or data of more than two axes")
+    return TEMPLATES[signature.template](conv, config)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from tvm import s_tir, te
 
@@ -52,3 +53,14 @@ def with_shapes(conv: Convolution, data: tuple[int, ...], kernel: tuple[int, ...
     return replace(
         conv, data=Tensor(data, conv.data.dtype), kernel=Tensor(kernel, conv.kernel.dtype)
     )
+
+
+def with_plain_filters(conv: Convolution) -> Convolution:
+    """The operator of a key whose kernel has been through `pack_filters`."""
+    chunks, *rest, lanes = conv.kernel.shape
+    return with_shapes(conv, conv.data.shape, (chunks * lanes, *rest))
+
+
+def pack_filters(lanes: int, weights: Array) -> Array:
+    """OIHW to OIHWo."""
+    return np.moveaxis(weights.reshape(-1, lanes, *weights.shape[1:]), 1, -1)

@@ -11,9 +11,9 @@ def tile(config: Config, name: str) -> int:
     return config.inner_factors(name, 2)[0]
 
 
-def whole_tile(config: Config, name: str, extent: int) -> int:
+def whole_tile(config: Config, name: str, extent: int, parts: int = 2) -> int:
     """A tile by which the template packs a buffer. TVM drops any remainder, unchecked."""
-    size = tile(config, name)
+    size = config.inner_factors(name, parts)[-1]
     if extent % size:
         raise UnusableConfig(
             f"{name} packs an axis of {extent} in tiles of {size}, "
@@ -35,7 +35,10 @@ def reorder(schedule: Any, config: Config, name: str, loops: Sequence[Any]) -> l
     return ordered
 
 
-def annotate(schedule: Any, config: Config, name: str, loops: Sequence[Any]) -> None:
+def annotate(
+    schedule: Any, config: Config, name: str, loops: Sequence[Any], sums: bool = False
+) -> None:
+    """`sums` says that these are the loops of a reduction."""
     marks = config[name]
     if not (
         type(marks) is tuple
@@ -45,8 +48,21 @@ def annotate(schedule: Any, config: Config, name: str, loops: Sequence[Any]) -> 
         raise UnusableConfig(
             f"{name} must mark {len(loops)} loops as none, unroll or vec, not {marks}"
         )
-    for mark, loop in zip(marks, loops, strict=False):
+    marked = list(zip(marks, loops, strict=False))
+    widths = [int(schedule.get(loop).extent) for mark, loop in marked if mark == "vec"]
+    if sums and widths:
+        raise UnusableConfig(f"{name} vectorises a sum, which TVM refuses")
+    if sum(width > 1 for width in widths) > 1:
+        raise UnusableConfig(f"{name} vectorises one loop inside another, which TVM refuses")
+    for mark, loop in marked:
         if mark == "unroll":
             schedule.unroll(loop)
         elif mark == "vec":
             schedule.vectorize(loop)
+
+
+def accumulate_at(schedule: Any, block: str, loop: Any) -> None:
+    """Sum in a buffer that lives for one turn of `loop`, and write it back in vectors."""
+    write_back = schedule.cache_write(block, 0, "global")
+    schedule.reverse_compute_at(write_back, loop, preserve_unit_loops=True)
+    schedule.vectorize(schedule.get_loops(write_back)[-1])

@@ -101,7 +101,7 @@ def _schedule_rows(schedule: Any, config: Config, reductions: list[Any], unrolle
     n, f, h, w, lane = schedule.get_loops("output")[:5]
     columns, column = schedule.split(w, [None, knobs.tile(config, "tile_ow")])
     schedule.reorder(columns, *reductions, column, lane)
-    _accumulate_at(schedule, columns)
+    knobs.accumulate_at(schedule, "output", columns)
     schedule.parallel(schedule.fuse(n, f, h))
     if unrolled is not None:
         schedule.unroll(unrolled)
@@ -119,18 +119,12 @@ def _schedule_pointwise(schedule: Any, config: Config) -> None:
     rows, row = schedule.split(h, [None, height])
     columns, column = schedule.split(w, [None, knobs.tile(config, "tile_ow")])
     schedule.reorder(rows, columns, *reductions, row, column, lane)
-    _accumulate_at(schedule, rows)
+    knobs.accumulate_at(schedule, "output", rows)
     schedule.parallel(schedule.fuse(n, f, rows))
     schedule.unroll(row)
     schedule.unroll(column)
     schedule.vectorize(lane)
     schedule.decompose_reduction("output", reductions[0])
-
-
-def _accumulate_at(schedule: Any, loop: Any) -> None:
-    write_back = schedule.cache_write("output", 0, "global")
-    schedule.reverse_compute_at(write_back, loop, preserve_unit_loops=True)
-    schedule.vectorize(schedule.get_loops(write_back)[-1])
 
 
 def _kernel(conv: Convolution, schedule: Any, in_block: int, pack_weights: Any) -> Kernel:

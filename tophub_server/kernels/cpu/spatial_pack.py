@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from tvm import te
 
 from tophub_server.core.operators import Convolution
 from tophub_server.core.records import Config, UnusableConfig
 from tophub_server.kernels import convolution as stages
 from tophub_server.kernels.cpu import knobs
-from tophub_server.kernels.cpu.kernel import Array, Kernel, Unimplemented, new_schedule, with_shapes
+from tophub_server.kernels.cpu.kernel import (
+    Kernel,
+    Unimplemented,
+    new_schedule,
+    pack_filters,
+    with_plain_filters,
+)
 
 _SPATIAL_KNOBS = ("tile_od", "tile_oh", "tile_ow")
 
@@ -25,7 +30,7 @@ def convolution(conv: Convolution, config: Config) -> Kernel:
     lanes = knobs.whole_tile(config, "tile_co", filters)
     weights = te.placeholder((filters // lanes, *rest, lanes), conv.kernel.dtype, name="kernel")
     schedule = _schedule(conv, config, weights, weights)
-    return Kernel(conv, schedule.mod["main"], pack_weights=partial(_pack_weights, lanes))
+    return Kernel(conv, schedule.mod["main"], pack_weights=partial(pack_filters, lanes))
 
 
 def transposed(conv: Convolution, config: Config) -> Kernel:
@@ -49,14 +54,10 @@ def _plain(conv: Convolution, config: Config) -> Convolution:
     """Relay asks again after it has packed the kernel, which the key then shows."""
     if len(conv.kernel.shape) == len(conv.data.shape):
         return conv
-    chunks, *rest, lanes = conv.kernel.shape
+    lanes = conv.kernel.shape[-1]
     if lanes != knobs.tile(config, "tile_co"):
         raise UnusableConfig(f"tile_co must be {lanes}, by which the key's kernel is packed")
-    return with_shapes(conv, conv.data.shape, (chunks * lanes, *rest))
-
-
-def _pack_weights(lanes: int, weights: Array) -> Array:
-    return np.moveaxis(weights.reshape(-1, lanes, *weights.shape[1:]), 1, -1)
+    return with_plain_filters(conv)
 
 
 def _schedule(conv: Convolution, config: Config, weights: Any, packed_weights: Any) -> Any:
@@ -80,7 +81,7 @@ def _schedule(conv: Convolution, config: Config, weights: Any, packed_weights: A
     # The template copies a finished tile out with its lanes innermost.
     _lanes_innermost(schedule, len(outer), int(tiles.shape[-1]))
     schedule.parallel(outer[1])
-    knobs.annotate(schedule, config, "ann_reduce", reductions[1:])
+    knobs.annotate(schedule, config, "ann_reduce", reductions[1:], sums=True)
     knobs.annotate(schedule, config, "ann_spatial", inner)
     schedule.decompose_reduction("tiles", ordered[len(outer)])
     return schedule

@@ -163,6 +163,6 @@ def _schedule_products(schedule: Any, config: Config) -> None:
     channels, channel = schedule.split(c, [None, knobs.tile(config, "tile_c")])
     tiles, tile = schedule.split(p, [None, knobs.tile(config, "tile_p")])
     schedule.reorder(tiles, channels, f, channel, tile)
-    knobs.annotate(schedule, config, "ann_reduce", [channel])
+    knobs.annotate(schedule, config, "ann_reduce", [channel], sums=True)
     knobs.annotate(schedule, config, "ann_spatial", [f, tile])
     schedule.decompose_reduction("products", channels)

@@ -16,7 +16,7 @@ RISCV = "llvm -mtriple=riscv64-linux-gnu -model=d1"
 
 SAMPLE = {
     "llvm_v0.04.log": [4, 28],
-    "arm_cpu_v0.08.log": [25, 66, 230, 1037, 1101, 1103, 1134, 1166],
+    "arm_cpu_v0.08.log": [25, 608, 1037, 1103, 1127, 1166],
 }
 
 
@@ -65,9 +65,10 @@ def test_a_target_that_llvm_lacks_is_no_fault_of_the_record(option):
 
 
 def test_a_template_or_form_that_we_lack_is_unsupported():
-    dense = ("dense_nopack.x86", *[("TENSOR", (4, 4), "float32")] * 2, None, "float32")
+    library = ("dense_cblas.x86", *cpu.key(cpu.DENSE)[1:])
+    biased = (*cpu.key(cpu.DENSE)[:3], ("TENSOR", (24,), "float32"), "float32")
     half = cpu.key(cpu.WINOGRAD, dtype="float16", out_dtype="float16")
-    for record in replace(RECORD, key=dense), cpu.record(half):
+    for record in replace(RECORD, key=library), cpu.record(biased), cpu.record(half):
         verdict = cpu.verdict(record)
         assert (verdict.verdict, verdict.evidence) == ("unsupported", None)
 
@@ -115,7 +116,7 @@ def test_a_board_without_llvm_is_sent_the_code_of_the_records_own_triple(server,
 
 
 @pytest.mark.parametrize(
-    ("index", "verdict"), [(16, "wrong_result"), (2**40, "crashed")], ids=["near", "far"]
+    ("index", "verdict"), [(16, ("wrong_result", "device")), (2**40, ("crashed", None))]
 )
 def test_a_write_past_the_output_is_caught_on_the_server(index, verdict, server, monkeypatch):
     monkeypatch.setattr(engine, "out_of_bounds", lambda function: [])
@@ -125,7 +126,7 @@ def test_a_write_past_the_output_is_caught_on_the_server(index, verdict, server,
     stray = tvm.tirx.BufferStore(function.params[-1], tvm.tirx.const(1.0), place)
     function = function.with_body(tvm.tirx.SeqStmt([function.body, stray]))
     judged = engine.judge(replace(kernel, function=function), cpu.case(RECORD, rpc=server))
-    assert (judged.verdict, judged.evidence) == (verdict, "device"), judged.reason
+    assert (judged.verdict, judged.evidence) == verdict, judged.reason
 
 
 def test_an_unreachable_server_is_no_fault_of_the_record():

@@ -8,7 +8,7 @@ import tvm
 from tophub_server.core.operators import Convolution
 from tophub_server.core.verdicts import Verdict
 from tophub_server.kernels.bounds import out_of_bounds
-from tophub_server.kernels.cpu import TEMPLATES
+from tophub_server.kernels.cpu import TEMPLATES, render
 from tophub_server.kernels.cpu.kernel import Kernel, Unimplemented
 from tophub_server.validation.case import Case
 from tophub_server.validation.compare import compare_convolution, convolution_inputs
@@ -24,7 +24,7 @@ def validate(case: Case) -> Verdict:
     if name not in TEMPLATES:
         return Verdict("unsupported", None, f"this engine has no {name}; try --engine legacy")
     try:
-        kernel = TEMPLATES[name](Convolution.of(case.signature), case.record.config)
+        kernel = render(case.signature, case.record.config)
     except Unimplemented as lack:
         return Verdict("unsupported", None, f"this engine's {name} does not cover {lack}")
     verdict = judge(kernel, case)
@@ -53,7 +53,8 @@ def _run(kernel: Kernel, machine: Machine, plan: Plan, seed: int) -> Verdict:
     try:
         result = run(kernel, data, weights, machine, plan)
     except KernelCrashed as error:
-        return Verdict("crashed", plan.evidence, str(error))
+        # A lost connection looks no different from a crash, so it is evidence of nothing.
+        return Verdict("crashed", None if machine.is_remote else plan.evidence, str(error))
     comparison = compare_convolution(kernel.conv, result.output, expected, kernel.rounding)
     if result.damage or not comparison.ok:
         reason = "; ".join([*result.damage, *([] if comparison.ok else [comparison.reason])])

@@ -29,6 +29,7 @@ class Unavailable(Exception):
 
 class Machine(Protocol):
     device: Any
+    is_remote: bool
 
     def processor(self, target: Target) -> Processor: ...
 
@@ -39,6 +40,8 @@ class Machine(Protocol):
 
 
 class Local:
+    is_remote = False
+
     def __init__(self) -> None:
         self.device = tvm.cpu()
 
@@ -58,6 +61,8 @@ class Local:
 
 
 class Remote:
+    is_remote = True
+
     def __init__(self, address: str) -> None:
         self._name = f"the RPC server {address}"
         try:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ GUARD_BYTES = 65_536
 _INPUT_GUARD, _OUTPUT_GUARD = 0xFF, 0xA5
 
 TIMING_SECONDS = 0.05
+ROUND_TRIP_SECONDS = 2.0
+"""A remote call that takes less may be mostly network, so the server times it again itself."""
 MAX_REPEATS = 10
 MAX_UNSCHEDULED_PRODUCTS = 10**10
 """The unscheduled operator takes a few nanoseconds for each; past this it is not timed."""
@@ -72,7 +75,10 @@ class _Guarded:
         return self._contents(image).copy(), damage
 
 
-def run(kernel: Kernel, data: Array, weights: Array, machine: Machine, plan: Plan) -> Run:
+def run(
+    kernel: Kernel, data: Array, weights: Array, machine: Machine, plan: Plan, on_trial: bool = True
+) -> Run:
+    """`on_trial` says whether the record is to blame if the process dies in this kernel."""
     module = machine.load(build(kernel.function, plan.options))
     # Fetching the function is what makes LLVM generate its code, which is no part of the run.
     function = module["main"]
@@ -84,13 +90,14 @@ def run(kernel: Kernel, data: Array, weights: Array, machine: Machine, plan: Pla
     output = _Guarded("output", blank, machine, _OUTPUT_GUARD)
     tensors = [argument.tensor for argument in (*inputs, output)]
     try:
-        with running(plan.evidence):
+        with running(plan.evidence) if on_trial else nullcontext():
             started = time.perf_counter()
             function(*tensors)
             seconds = time.perf_counter() - started
             result, damage = output.inspect(writable=True)
             damage += [fault for each in inputs for fault in each.inspect(writable=False)[1]]
-            if not damage and seconds < TIMING_SECONDS:
+            long_enough = ROUND_TRIP_SECONDS if machine.is_remote else TIMING_SECONDS
+            if not damage and seconds < long_enough:
                 seconds = _fastest(module, machine, tensors, seconds)
     except RuntimeError as error:
         raise KernelCrashed(f"the kernel failed as it ran: {summary(error)}") from None
@@ -112,5 +119,6 @@ def unscheduled_seconds(
         return None
     key = conv, plan.device, plan.options
     if key not in _unscheduled_times:
-        _unscheduled_times[key] = run(unscheduled(conv), data, weights, machine, plan).seconds
+        baseline = run(unscheduled(conv), data, weights, machine, plan, on_trial=False)
+        _unscheduled_times[key] = baseline.seconds
     return _unscheduled_times[key]
