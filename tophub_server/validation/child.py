@@ -26,7 +26,7 @@ def main() -> None:
 
 
 def judge(engine: str, case: Case) -> Any:
-    """The engine's verdict, as JSON. An exception that it did not expect says nothing of the record."""
+    """The verdict, as JSON. An exception that escapes an engine says nothing of the record."""
     try:
         module = importlib.import_module(f"tophub_server.validation.engines.{engine}")
         return _as_json(module.validate(case))

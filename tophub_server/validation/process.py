@@ -36,9 +36,9 @@ _SECRET = re.compile(r"TOKEN|SECRET|PASSW|KEY|CREDENTIAL|AUTH")
 # that this processor lacks an instruction.
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGABRT")
 
-# Leads the child's process group, and ends it when our end of its input closes. That works
-# even if we are killed outright while the child spins in native code.
-_WATCHDOG = ("/bin/sh", "-c", "read line; kill -s KILL 0")
+# Leads the child's process group, and ends it and its files when our end of its input closes.
+# That works even if we are killed outright while the child spins in native code.
+_WATCHDOG = ("/bin/sh", "-c", 'read line; rm -rf "$0"; kill -s KILL 0')
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +83,12 @@ class Child:
             stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
             self._log = stack.enter_context(tempfile.TemporaryFile("a+b"))
             self._watchdog = stack.enter_context(
-                subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, env={}, process_group=0)
+                subprocess.Popen(
+                    [*_WATCHDOG, self.folder],
+                    stdin=subprocess.PIPE,
+                    env={"PATH": os.defpath},
+                    process_group=0,
+                )
             )
             self._process = stack.enter_context(
                 subprocess.Popen(

@@ -13,6 +13,7 @@ from typing import Self
 import msgspec
 import psutil
 
+from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN, Registry
 from tophub_server.core.verdicts import Verdict
@@ -45,6 +46,10 @@ class Settings:
     memory_mib: int | None = None
     """For one child; by default its share of the machine, and at least 4 GiB."""
     journal: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not self.timeout > 0:
+            raise BadInput(f"the time limit must be above zero, and is {self.timeout:g}")
 
 
 class Runner:

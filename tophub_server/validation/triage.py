@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Literal
@@ -44,10 +44,26 @@ class Work:
     def identity(self) -> str:
         """Equal for records that differ only in spelling, costs or their place in a log."""
         case = self.case
-        knobs = {knob.name: knob for knob in case.record.config.knobs}
-        schedule = sorted(map(ascii, knobs.values()))
-        facts = (self.engine, case.signature, case.target.identity, schedule, case.options)
-        return sha256(ascii(facts).encode() + (case.module or b"")).hexdigest()
+        facts = (self.engine, _essence(case.record, case.signature), case.options)
+        return sha256(ascii(facts).encode()).hexdigest()
+
+
+def grouped(records: Iterable[Record], registry: Registry) -> list[tuple[Backend, list[Record]]]:
+    """Records that are the same work, with their back end."""
+    groups: dict[str, tuple[Backend, list[Record]]] = {}
+    for record in records:
+        signature = registry.signature(record.key)
+        backend = backend_of(signature.template, parse_target(record.target))
+        groups.setdefault(_essence(record, signature), (backend, []))[1].append(record)
+    return list(groups.values())
+
+
+def _essence(record: Record, signature: Signature) -> str:
+    """All of a record that decides its verdict."""
+    knobs = {knob.name: knob for knob in record.config.knobs}
+    module = meta_schedule.module_digest(record) if record.format == "meta_schedule" else None
+    target = parse_target(record.target).identity
+    return ascii((signature, target, sorted(map(ascii, knobs.values())), module))
 
 
 def backend_of(template: str, target: Target) -> Backend:
@@ -138,7 +154,7 @@ def _unfit_tensor(signature: Signature) -> str | None:
 
 def _excess(template: Template, signature: Signature) -> str | None:
     """Small tensors can still ask for a vast computation, through padding or strides."""
-    sizes = extents(template, signature)
+    sizes = extents(template, dict(signature.fields))
     data = signature["data"][1]
     if signature.family in ("dense", "batch_matmul"):
         elements = sizes.get("rows", 1) * sizes.get("columns", 1)

@@ -85,7 +85,7 @@ class Bench:
         """Run the template's computation with no schedule, on a CPU, and save its output."""
         program = Task(**task).lower_unscheduled(_target(place))
         machine = Machine(place["rpc"], "cpu")
-        module = machine.load(tvm.build(program.module, target=_target(place)))
+        module = machine.load(self._compile(program, _target(place)))
         arguments = _arguments(program, machine, Path(folder))
         seconds = _seconds(module, machine, arguments)
         np.save(Path(folder, "unscheduled.npy"), arguments[-1].read())
@@ -119,7 +119,7 @@ class Bench:
             last_target, lowered, module = self._last_build
             if last_target == str(target) and tvm.ir.structural_equal(lowered, program.module):
                 return module
-        module = tvm.build(program.module, target=target)
+        module = program.build(target)
         self._last_build = str(target), program.module, module
         return module
 

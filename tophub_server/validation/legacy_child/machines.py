@@ -48,8 +48,9 @@ class Machine:
 
     def processor(self) -> dict[str, Any]:
         """What its LLVM says of it. A board has none, and an old TVM does not say."""
-        ask_triple = self.function("target.llvm_get_system_triple")
-        ask_cpu = self.function("target.llvm_get_system_cpu")
+        # Their newer namesakes in `target` return an object, which crashes an RPC client.
+        ask_triple = self.function("tvm.codegen.llvm.GetDefaultTargetTriple")
+        ask_cpu = self.function("tvm.codegen.llvm.GetHostCPUName")
         if not (ask_triple and ask_cpu):
             system = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
             triple = None if self.session else f"{platform.machine()}-{system}"

@@ -15,6 +15,7 @@ from .failures import Failure, Lack
 
 
 class Program(NamedTuple):
+    schedule: Any
     module: Any
     """Lowered. Its one function takes the inputs, then the output."""
     inputs: list[Any]
@@ -23,6 +24,11 @@ class Program(NamedTuple):
     @property
     def input_names(self) -> list[str]:
         return [str(tensor.op.name) for tensor in self.inputs]
+
+    def build(self, target: Any) -> Any:
+        # From the schedule, as users do: VTA's transposed convolution builds in no other way.
+        with target:
+            return tvm.build(self.schedule, [*self.inputs, self.output], target, name="kernel")
 
 
 class Task:
@@ -116,7 +122,8 @@ def _measure(kernel: dict[str, Any], node: Any) -> None:
 
 def _lowered(schedule: Any, output: Any) -> Program:
     inputs = sorted(_placeholders(output, set()), key=lambda tensor: str(tensor.op.name))
-    return Program(tvm.lower(schedule, [*inputs, output], name="kernel"), inputs, output)
+    module = tvm.lower(schedule, [*inputs, output], name="kernel")
+    return Program(schedule, module, inputs, output)
 
 
 def _placeholders(tensor: Any, seen: set[Any]) -> Iterator[Any]:

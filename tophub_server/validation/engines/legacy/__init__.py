@@ -6,6 +6,7 @@ verdict are made here, so that they owe nothing to that TVM.
 
 import math
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
@@ -18,13 +19,16 @@ from tophub_server.core.errors import BadInput
 from tophub_server.core.keys import Key, is_tensor
 from tophub_server.core.operators import Tensor
 from tophub_server.core.registry import BUILTIN, parse_release
-from tophub_server.core.verdicts import Verdict
+from tophub_server.core.verdicts import Outcome, Verdict
 from tophub_server.validation.case import Case
 from tophub_server.validation.compare import Comparison, compare, compare_products, seeded_inputs
+from tophub_server.validation.engines import vta
 from tophub_server.validation.engines.legacy.expected import expected_output, sum_length
 from tophub_server.validation.engines.legacy.interpreter import Interpreter, Refused, lack
 from tophub_server.validation.engines.legacy.places import Place, on_this_cpu, place_for
 from tophub_server.validation.references import Array
+from tophub_server.vta.hardware import from_model
+from tophub_server.vta.layer import Layer
 
 WINOGRAD_SLACK = 30.0
 MAX_UNSCHEDULED_PRODUCTS = 10**10
@@ -55,10 +59,13 @@ def _key_for(case: Case, version: str) -> Key:
         raise lack(f"the legacy engine needs TVM 0.7 to 0.19: {error}") from None
     if release.reads_format_01:
         raise lack(f"the legacy engine needs TVM 0.7 to 0.19, and this is {version}")
+    if case.signature.template not in BUILTIN.templates:
+        raise lack(f"{case.signature.template} is not one of TVM's own templates")
     keys = BUILTIN.spell(case.signature, release)
-    if not keys:
-        raise lack(f"TVM {release} has no key for this use of {case.signature.template}")
-    return case.record.key if case.record.key in keys else keys[0]
+    repair = BUILTIN.read(case.record.key).repair
+    stored = repair.key if repair else case.record.key
+    # A template may take what no build asks of it, such as a bias.
+    return keys[0] if keys and stored not in keys else stored
 
 
 class _Trial:
@@ -70,31 +77,42 @@ class _Trial:
         self._metrics: dict[str, Any] = {}
 
     def judge(self) -> Verdict:
-        place, inputs = self._place, self._write_inputs()
-        self._ask("run", place, folder=str(self._folder), listing=self._case.options.listing)
-        output = np.load(self._folder / "output.npy")
-        comparison = self._compare(inputs, output)
-        self._metrics |= comparison.metrics
-        if comparison.ok and place.kind != "ext_dev":
+        place = self._place
+        comparison = self._check_vta() if place.kind == "ext_dev" else self._check()
+        outcome: Outcome = "correct" if comparison.ok else "wrong_result"
+        metrics = comparison.metrics | self._metrics
+        return Verdict(outcome, place.evidence, f"{comparison.reason}; {place.why}", metrics)
+
+    def _check(self) -> Comparison:
+        arguments = BUILTIN.read(self._key).arguments or {}
+        tensors = {name: Tensor.of(value) for name, value in arguments.items() if is_tensor(value)}
+        out_dtype = self._case.signature["out_dtype"]
+        arrays = seeded_inputs(list(tensors.values()), self._case.options.seed, out_dtype)
+        output = self._run(arrays)
+        comparison = self._compare(dict(zip(tensors, arrays, strict=True)), output)
+        if comparison.ok:
             # The verdict stands, with or without its times.
             with suppress(Refused):
                 self._time(output)
-        outcome = "correct" if comparison.ok else "wrong_result"
-        return Verdict(outcome, place.evidence, f"{comparison.reason}; {place.why}", self._metrics)
+        return comparison
+
+    def _check_vta(self) -> Comparison:
+        layer, hardware = Layer.of(self._case.signature), from_model(self._place.device)
+        operands = vta.operands(layer, hardware, self._case.options.seed)
+        output = self._run(operands)
+        return compare(output, vta.expected(layer, hardware, *operands))
+
+    def _run(self, inputs: Sequence[Array]) -> Array:
+        for index, array in enumerate(inputs):
+            np.save(self._folder / f"input{index}.npy", array)
+        self._ask("run", self._place, folder=str(self._folder), listing=self._case.options.listing)
+        output: Array = np.load(self._folder / "output.npy")
+        return output
 
     def _ask(self, do: str, place: Place, **arguments: Any) -> None:
         knobs = self._case.record.config.knobs
         task = {"key": self._key, "knobs": knobs, "own_target": place.own_target}
         self._metrics |= self._tvm.ask(do, task=task, place=asdict(place), **arguments)
-
-    def _write_inputs(self) -> dict[str, Array]:
-        arguments = BUILTIN.read(self._key).arguments or {}
-        tensors = {name: Tensor.of(value) for name, value in arguments.items() if is_tensor(value)}
-        out_dtype = self._case.signature["out_dtype"]
-        arrays = seeded_inputs(list(tensors.values()), self._case.options.seed, out_dtype)
-        for index, array in enumerate(arrays):
-            np.save(self._folder / f"input{index}.npy", array)
-        return dict(zip(tensors, arrays, strict=True))
 
     def _compare(self, inputs: dict[str, Array], output: Array) -> Comparison:
         template, signature = self._template, self._case.signature

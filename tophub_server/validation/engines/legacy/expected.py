@@ -35,7 +35,8 @@ def expected_output(
     blocked = template.layout == "NCHW" and output.ndim == 5
     if blocked and result.shape[1] % output.shape[-1] == 0:
         return pack_channels(result, output.shape[-1])
-    return None
+    # A block that does not divide the channels makes some templates pad them, and others drop some.
+    return result if output.size < result.size else None
 
 
 def sum_length(template: Template, signature: Signature, output: Array) -> int:

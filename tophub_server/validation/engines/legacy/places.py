@@ -9,7 +9,7 @@ from tophub_server.core.targets import Target
 from tophub_server.core.verdicts import Evidence
 from tophub_server.validation.case import Case, rpc_address
 from tophub_server.validation.engines.legacy.interpreter import Interpreter, lack
-from tophub_server.validation.engines.cpu.processors import Processor, plan_run
+from tophub_server.validation.processors import Processor, plan_run
 from tophub_server.validation.triage import backend_of
 
 _VTA_HARDWARE = re.compile(r"\d+x\d+_i\d+w\d+a\d+(_\d+){4}$")

@@ -1,0 +1,249 @@
+"""The legacy engine, on the real TVM 0.19."""
+
+import json
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import validating
+from tests.support.validating import (
+    TRANSPOSED_KNOBS,
+    cpu_line,
+    log_line,
+    records,
+    tensor,
+    transposed_key,
+    vta_line,
+)
+from tophub_server.core.standing import refutes
+from tophub_server.formats.log import read_file
+from tophub_server.validation import legacy_child
+from tophub_server.validation.case import Options
+from tophub_server.validation.runner import Runner, Settings
+
+ARM = "llvm -device=arm_cpu -model=rk3399 -mtriple=aarch64-linux-gnu -mattr=+neon"
+
+
+def legacy_runner(python, timeout=300, **options):
+    return Runner(Settings(Options(python=str(python), **options), jobs=1, timeout=timeout))
+
+
+def judge(runner, line):
+    [verdict] = runner.validate(records(line))
+    return verdict
+
+
+@pytest.fixture(scope="module")
+def runner(legacy_python):
+    with legacy_runner(legacy_python) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def planted_python(legacy_python, tmp_path_factory):
+    script = tmp_path_factory.mktemp("planted") / "python"
+    planted = Path(validating.__file__).with_name("planted_templates.py")
+    script.write_text(f'#!/bin/sh\nexec {shlex.join([str(legacy_python), str(planted)])} "$@"\n')
+    script.chmod(0o755)
+    return script
+
+
+def test_a_record_for_another_processor_is_built_for_this_one_run_and_timed(runner):
+    verdict = judge(runner, cpu_line(target=ARM))
+    assert (verdict.verdict, verdict.evidence) == ("correct", "host")
+    assert (verdict.engine, verdict.tvm_version) == ("legacy", "0.19.0")
+    assert 0 < verdict.metrics["max_error"] < 1e-5
+    assert verdict.metrics["time_s"] > 0 < verdict.metrics["unscheduled_time_s"]
+
+
+def split(name, *factors):
+    return [name, "sp", [-1, *factors]]
+
+
+NCHWC_KNOBS = [
+    split("tile_ic", 4),
+    split("tile_oc", 4),
+    split("tile_ow", 3),
+    ["unroll_kw", "ot", 1],
+]
+STEPS = [1, 1], [1, 1, 1, 1], [1, 1]
+DENSE_KNOBS = [split("tile_y", 1), split("tile_x", 2), split("tile_k", 4)]
+PACKED_DENSE_KNOBS = [
+    split("tile_y", 1, 2),
+    split("tile_x", 1, 4),
+    split("tile_k", 4),
+    split("tile_inner", 1),
+]
+OPERATORS = {
+    "plain NCHWc": (
+        [
+            "conv2d_NCHWc.x86",
+            tensor(1, 8, 6, 6),
+            tensor(8, 8, 3, 3),
+            *STEPS,
+            "NCHW",
+            "NCHW",
+            "float32",
+        ],
+        NCHWC_KNOBS,
+    ),
+    "blocked NCHWc": (
+        [
+            "conv2d_NCHWc.x86",
+            *(tensor(1, 2, 6, 6, 4), tensor(2, 2, 3, 3, 4, 4), *STEPS),
+            *("NCHW4c", "NCHW4c", "float32"),
+        ],
+        NCHWC_KNOBS,
+    ),
+    "NHWC": (
+        [
+            "depthwise_conv2d_nhwc.arm_cpu",
+            tensor(1, 5, 6, 8),
+            tensor(3, 3, 8, 1),
+            *STEPS,
+            "float32",
+        ],
+        [
+            *(split("tile_c", 4), split("tile_h", 1), split("tile_w", 2)),
+            *(["locate_output", "ot", 0], ["unroll_tile", "ot", 0], ["data_pad_strategy", "ot", 1]),
+        ],
+    ),
+    "dense with a bias": (
+        ["dense_nopack.x86", tensor(3, 16), tensor(6, 16), tensor(6), "float32"],
+        DENSE_KNOBS,
+    ),
+    "batch_matmul, keyed as before 0.8": (
+        ["batch_matmul.x86", tensor(2, 3, 16), tensor(2, 6, 16)],
+        [*DENSE_KNOBS, ["layout_trans_compute_root", "ot", 0]],
+    ),
+}
+
+
+@pytest.mark.parametrize(("key", "knobs"), OPERATORS.values(), ids=OPERATORS)
+def test_each_layout_is_compared_with_numpy(runner, key, knobs):
+    verdict = judge(runner, log_line("llvm", key, knobs))
+    assert (verdict.verdict, verdict.evidence) == ("correct", "device"), verdict.reason
+    assert "unscheduled" not in verdict.reason
+
+
+def test_a_block_that_makes_tvm_drop_channels_is_a_wrong_result(runner):
+    key, _ = OPERATORS["plain NCHWc"]
+    verdict = judge(runner, log_line("llvm", key, [*NCHWC_KNOBS, split("tile_oc", 3)]))
+    assert verdict.verdict == "wrong_result"
+
+
+def test_weights_that_only_the_template_can_read_are_compared_with_it_unscheduled(runner):
+    key = ["dense_pack.x86", tensor(2, 16), tensor(2, 16, 4), None, "float32"]
+    verdict = judge(runner, log_line("llvm", key, PACKED_DENSE_KNOBS))
+    assert verdict.verdict == "correct"
+    assert "own computation, unscheduled" in verdict.reason
+
+
+def test_a_retired_target_option_and_a_key_without_output_padding_are_no_obstacle(runner):
+    key = transposed_key(size=5)[:-1]
+    knobs = [split(name, 1) for name in ("tile_co", "tile_oh", "tile_ow")] + TRANSPOSED_KNOBS[3:]
+    assert judge(runner, log_line(f"{ARM} -link-params=0", key, knobs)).verdict == "correct"
+
+
+def test_a_config_that_the_template_cannot_use_is_illegal(runner):
+    [record] = records(log_line(ARM, transposed_key(), TRANSPOSED_KNOBS[1:]))
+    [verdict] = runner.validate([record])
+    assert (verdict.verdict, verdict.evidence) == ("illegal", "static")
+    assert "tile_co" in verdict.reason
+    assert refutes(verdict, record)
+
+
+def test_an_operator_that_this_tvm_builds_with_no_config_is_unsupported(runner):
+    key = ["dense_int8.x86", tensor(3, 16), tensor(6, 16), None, "float32"]
+    assert judge(runner, log_line("llvm", key, DENSE_KNOBS)).verdict == "unsupported"
+
+
+def test_without_cuda_or_vta_their_records_are_unsupported_and_say_why(runner):
+    key = ["conv2d_nchw.cuda", tensor(1, 4, 8, 8), tensor(4, 4, 3, 3), *STEPS, "float32"]
+    cuda, vta = runner.validate(records(log_line("cuda", key, []), vta_line()))
+    assert {(v.verdict, v.evidence) for v in (cuda, vta)} == {("unsupported", None)}
+    assert "built without cuda" in cuda.reason
+    assert "has no VTA" in vta.reason
+
+
+@pytest.mark.parametrize(
+    ("python", "words"),
+    [(sys.executable, "needs TVM 0.7 to 0.19"), ("false", "no working Python"), ("/", "start")],
+)
+def test_an_interpreter_without_such_a_tvm_is_unsupported(python, words):
+    with legacy_runner(python) as runner:
+        verdict = judge(runner, cpu_line())
+    assert verdict.verdict == "unsupported"
+    assert words in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome", "words"),
+    [
+        ("no_output_padding", "wrong_result", "shape (1, 8, 7, 7), not (1, 8, 8, 8)"),
+        ("zero_rows", "wrong_result", "64 of 512 outputs differ"),
+        ("write_past", "wrong_result", "wrote outside its buffers"),
+        ("segfault", "crashed", "SIGSEGV, while the kernel ran"),
+    ],
+)
+def test_a_fault_planted_in_tvms_template_refutes_the_record(planted_python, fault, outcome, words):
+    [record] = records(cpu_line(fault, target=ARM))
+    with legacy_runner(planted_python) as runner:
+        [verdict] = runner.validate([record])
+    assert (verdict.verdict, verdict.evidence) == (outcome, "host")
+    assert words in verdict.reason
+    assert refutes(verdict, record)
+
+
+def test_a_kernel_that_loops_forever_times_out(planted_python):
+    with legacy_runner(planted_python, timeout=20) as runner:
+        verdict = judge(runner, cpu_line("endless", target=ARM))
+    assert (verdict.verdict, verdict.evidence) == ("timeout", None)
+    assert "while the kernel ran" in verdict.reason
+
+
+def test_a_record_runs_on_an_rpc_server(legacy_python):
+    program = (
+        "import sys, tvm.rpc; server = tvm.rpc.Server('127.0.0.1', 19_090, 29_090);"
+        "print(server.port, flush=True); sys.stdin.read(); server.terminate()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([legacy_python, "-c", program], **pipes) as server:
+        address = f"127.0.0.1:{int(server.stdout.readline())}"
+        with legacy_runner(legacy_python, rpc=address) as runner:
+            verdicts = runner.validate(records(cpu_line(target=ARM), cpu_line(size=8, target=ARM)))
+    for verdict in verdicts:
+        assert (verdict.verdict, verdict.evidence) == ("correct", "host"), verdict.reason
+        assert address in verdict.device
+        assert verdict.metrics["time_s"] > 0
+
+
+def test_an_rpc_server_that_does_not_answer_says_nothing_about_the_record(legacy_python):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with legacy_runner(legacy_python, rpc=f"127.0.0.1:{deaf.getsockname()[1]}") as runner:
+            verdict = judge(runner, cpu_line())
+    assert verdict.verdict == "unsupported"
+    assert verdict.reason.startswith("cannot reach")
+
+
+def test_gpu_launches_are_read_from_the_program_that_tvm_lowers(legacy_python, data):
+    wanted = map(json.loads, (data / "tvm-0.19" / "cuda-launch.jsonl").read_text().splitlines())
+    depthwise = next(row for row in wanted if row["line"] == 591)
+    record = read_file(data / "tophub" / "cuda_v0.10.log").records[590]
+    program = (
+        "import json, sys, tvm; from legacy_child.programs import Task, launches;"
+        "task = Task(*json.load(sys.stdin), 'cuda');"
+        "print(json.dumps(launches(task.lower(tvm.target.Target('cuda')))))"
+    )
+    printed = subprocess.check_output(
+        [legacy_python, "-B", "-c", program],
+        input=json.dumps([record.key, record.config.knobs]).encode(),
+        cwd=Path(legacy_child.__file__).parents[1],
+    )
+    names = ("grid", "block", "shared_bytes")
+    assert json.loads(printed) == [{n: kernel[n] for n in names} for kernel in depthwise["kernels"]]

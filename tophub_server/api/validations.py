@@ -1,0 +1,76 @@
+"""Validation jobs."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from tophub_server.api import schemas
+from tophub_server.api.context import PackageName, Served, VersionName, Writer, json_response
+from tophub_server.api.problems import documented
+from tophub_server.core.verdicts import Engine
+from tophub_server.service import jobs
+
+router = APIRouter(tags=["validation"], responses=documented(404))
+
+_OF_VERSION = "/v1/packages/{package}/versions/{version}/validations"
+
+
+class JobSummary(BaseModel):
+    id: str
+    url: str = Field(description="Where to poll it.")
+    package: str = Field(examples=["vta"])
+    version: str = Field(examples=["v0.10"])
+    engine: Engine
+    requested_by: str
+    created: float
+    status: Literal["queued", "running", "done"]
+    total: int = Field(description="Records to validate.")
+    done: int = Field(description="Records that have their verdict.")
+
+
+class Job(JobSummary):
+    summary: dict[str, int] = Field(examples=[{"correct": 105, "illegal": 1}])
+    verdicts: list[schemas.Verdict] = Field(description="Those known so far, by line.")
+
+
+class Jobs(BaseModel):
+    jobs: list[JobSummary] = Field(description="The newest first.")
+
+
+def _located(request: Request, job: dict[str, Any]) -> dict[str, Any]:
+    return job | {"url": f"{request.scope.get('root_path', '')}/v1/validations/{job['id']}"}
+
+
+@router.post(_OF_VERSION, status_code=202, response_model=Job, responses=documented(403))
+def start_validation(
+    request: Request,
+    served: Served,
+    caller: Writer,
+    package: PackageName,
+    version: VersionName,
+    engine: Engine = "current",
+    line: Annotated[list[int] | None, Query(description="Only these lines.")] = None,
+) -> Response:
+    """Run a version's records and store their verdicts. A job under way is not started twice."""
+    hub = served.hub
+    job = jobs.start(hub, hub.catalog.version(package, version), engine, caller.name, line or ())
+    document = _located(request, jobs.report(hub, job))
+    response = json_response(document, 202)
+    response.headers["Location"] = document["url"]
+    return response
+
+
+@router.get(_OF_VERSION, response_model=Jobs)
+def list_validations(
+    request: Request, served: Served, package: PackageName, version: VersionName
+) -> Response:
+    found = served.hub.fresh_catalog().version(package, version)
+    listed = [_located(request, job) for job in jobs.of_version(served.hub, found)]
+    return json_response({"jobs": listed})
+
+
+@router.get("/v1/validations/{job}", response_model=Job)
+def get_validation(request: Request, served: Served, job: str) -> Response:
+    hub = served.hub
+    return json_response(_located(request, jobs.report(hub, jobs.find(hub, job))))

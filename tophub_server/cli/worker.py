@@ -1,0 +1,36 @@
+from typing import Annotated
+
+import typer
+
+from tophub_server.core.errors import BadInput
+
+
+def worker(
+    backends: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--backend", metavar="NAME", help="cpu, cuda or vta. May be repeated. Default: all."
+        ),
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Default: one a core.")
+    ] = None,
+) -> None:
+    """Run a server's validation jobs, from the Redis that TOPHUB_BROKER names."""
+    import logging.config
+
+    from tophub_server.api.serving import logging_config
+    from tophub_server.service.errors import Unavailable
+    from tophub_server.service.jobs_dispatch import be_worker
+    from tophub_server.service.settings import load_settings
+    from tophub_server.store.database import StorageError
+
+    settings = load_settings()
+    settings.validation_jobs = jobs or settings.validation_jobs
+    logging.config.dictConfig(logging_config(settings.log_level))
+    try:
+        be_worker(settings, backends or ())
+    except StorageError as error:
+        raise BadInput(f"{error}. Check TOPHUB_DATABASE.") from None
+    except Unavailable as error:
+        raise BadInput(str(error)) from None
