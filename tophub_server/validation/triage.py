@@ -154,7 +154,7 @@ def _unfit_tensor(signature: Signature) -> str | None:
 
 def _excess(template: Template, signature: Signature) -> str | None:
     """Small tensors can still ask for a vast computation, through padding or strides."""
-    sizes = extents(template, dict(signature.fields))
+    sizes = extents(template, signature)
     data = signature["data"][1]
     if signature.family in ("dense", "batch_matmul"):
         elements = sizes.get("rows", 1) * sizes.get("columns", 1)
