@@ -39,12 +39,10 @@ def relay_call(operator):
     operands = [relay.var(name, shape=fields[name][1], dtype=fields[name][2]) for name in names]
     if operator["family"] == "batch_matmul":
         return relay.nn.batch_matmul(*operands)
-    if operator["family"] == "dense":
-        return relay.nn.dense(*operands)
-    window = {"strides": fields["strides"], "padding": fields["padding"]}
+    shared = {name: fields[name] for name in ("strides", "padding", "out_dtype")}
     if operator["family"] == "conv":
-        return relay.nn.conv2d(*operands, dilation=fields["dilation"], **window)
-    return relay.nn.conv2d_transpose(*operands, output_padding=fields["output_padding"], **window)
+        return relay.nn.conv2d(*operands, dilation=fields["dilation"], **shared)
+    return relay.nn.conv2d_transpose(*operands, output_padding=fields["output_padding"], **shared)
 
 
 def finds(operator, target):

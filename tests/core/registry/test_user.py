@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support.sample_keys import CUDA_KNOBS, conv_key, record
@@ -26,6 +28,12 @@ arguments = ["data", "kernel", "strides", "padding", "dilation", "out_dtype", "a
 
 def codes(records, registry):
     return [finding.code for finding in lint(records, registry, DEFAULT_RELEASE)]
+
+
+def test_the_manuals_example_is_valid():
+    manual = (Path(__file__).parents[3] / "docs" / "keys.md").read_text()
+    registry = BUILTIN.extended(manual.split("```toml")[1].split("```")[0])
+    assert registry.signature(("qgemm", 8, 16)) == registry.signature(("qgemm.npu", 8, 16, 4))
 
 
 def test_a_declared_template_is_linted_and_migrated_like_a_built_in_one():
