@@ -32,8 +32,8 @@ def test_implied_keys_are_those_of_real_tvm(legacy_python):
     ]
     texts = [" ".join(("llvm", *filter(None, some))) for some in itertools.product(*options)]
     script = (
-        "import json, sys, tvm;"
-        "print(json.dumps([list(map(str, tvm.target.Target(t).keys)) for t in json.load(sys.stdin)]))"
+        "import json, sys; from tvm.target import Target;"
+        "print(json.dumps([list(map(str, Target(t).keys)) for t in json.load(sys.stdin)]))"
     )
     run = subprocess.run(
         [legacy_python, "-c", script], input=json.dumps(texts), capture_output=True, text=True
@@ -72,7 +72,18 @@ def test_a_fork_may_store_its_own_options_but_a_typo_is_not_asked():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "cuda tx2", "cuda -model='a", "{", '{"model": 1}', "cuda -model=", "a\0", "\ud800"]
+    "text",
+    [
+        "",
+        "cuda tx2",
+        "cuda -model='a",
+        "{",
+        '{"model": 1}',
+        "cuda -model=",
+        "cuda -'a b'",
+        "a\0",
+        "\ud800",
+    ],
 )
 def test_a_broken_target_is_refused_with_its_cause(text):
     with pytest.raises(BadInput, match="cannot read the target"):

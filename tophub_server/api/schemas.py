@@ -11,7 +11,7 @@ from tophub_server.core.records import Format
 from tophub_server.core.verdicts import Engine, Evidence, Outcome
 
 EXAMPLE_TARGET = "ext_dev -device=vta -keys=cpu -model=pynq_1x16_i8w8a32_15_15_18_17"
-EXAMPLE_WORKLOAD = [
+EXAMPLE_WORKLOAD: list[Any] = [
     "conv2d_transpose_packed.vta",
     ["TENSOR", [1, 64, 4, 4, 1, 16], "int8"],
     ["TENSOR", [32, 64, 4, 4, 16, 16], "int8"],

@@ -37,7 +37,8 @@ class Query:
         return matches(stored, self.target)
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Layer:
     """One version or file to look in."""
 
     package: str

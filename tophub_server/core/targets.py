@@ -24,6 +24,7 @@ from tophub_server.core.target_kinds import (
 MAX_TARGET_CHARS = 8192
 UNKNOWN_MODEL = "unknown"
 _OLD_SPELLINGS = {"target": "mtriple"}
+_OPTION = re.compile(r"[\w.-]+")
 _MODEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")
 
 
@@ -90,7 +91,8 @@ def parse_target(text: str) -> Target:
     try:
         kind, written = _split(checked_text(text).strip())
         options = _under_todays_names(written)
-        if kind not in KINDS and "keys" not in options and "device" not in options:
+        is_a_forks = _OPTION.fullmatch(kind) and options.keys() & {"keys", "device"}
+        if kind not in KINDS and not is_a_forks:
             raise BadInput(f"{kind!r} is no kind of target; TVM has {', '.join(KINDS)}")
     except BadInput as error:
         raise BadInput(f"cannot read the target {text[:200]!r}: {error}") from None
@@ -148,7 +150,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
     while rest:
         word = rest.pop()
         name, equals, value = word.lstrip("-").partition("=")
-        if not word.startswith("-") or not name or (equals and not value):
+        if not word.startswith("-") or not _OPTION.fullmatch(name) or (equals and not value):
             raise BadInput(f"{word!r} is not an option such as -model=v100")
         if not equals:
             value = rest.pop() if rest and not rest[-1].startswith("-") else "1"

@@ -170,7 +170,15 @@ class Answerer:
         asked, target = query.signature, query.target
         if is_hashed(query.key):
             return Suggestion(None, "Suggestions are made for AutoTVM templates alone.")
-        served = [f for f in surroundings.nearest(8) if self._refutation(f, query) is None]
+        if asked.family == "unknown":
+            return Suggestion(None, f"The registry cannot read this {asked.template} key.")
+        served = [
+            found
+            for found in surroundings.nearest(8)
+            if found.entry.signature.family == asked.family
+            and self.registry.operator_fault(found.entry.signature) is None
+            and self._refutation(found, query) is None
+        ]
         nearest = [(found.entry.signature, found.entry.record.config) for found in served]
         return (
             vta_suggest.suggest(asked, target)

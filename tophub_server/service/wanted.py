@@ -16,7 +16,8 @@ def most_wanted(hub: Hub, lookups: Lookups, limit: int, offset: int = 0) -> dict
     hub.misses.flush()
     with hub.database.reading() as connection:
         counted = misses.most_wanted(connection)
-    still, answered = [], []
+    still: list[dict[str, Any]] = []
+    answered = []
     for miss in counted:
         if len(still) == offset + limit:
             break

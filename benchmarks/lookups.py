@@ -1,0 +1,121 @@
+"""Lookups in the published CUDA package: against an empty route, TVM, and under uploads."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+from typing import Any
+
+from fastapi import FastAPI
+
+from benchmarks.harness import DATA, ROOT, Row
+from benchmarks.serving import (
+    Connection,
+    batch_request,
+    in_legacy_tvm,
+    lookup_request,
+    rate,
+    scratch_server,
+    synthetic_log,
+    upload,
+)
+from tests.support.servers import Server, accepts_connections, free_port, wait_until
+
+LOG = DATA / "tophub/cuda_v0.10.log"
+APPLY = """
+import json, statistics, sys, time
+import tvm
+from tvm import autotvm
+freeze = lambda value: tuple(map(freeze, value)) if isinstance(value, list) else value
+queries = [(tvm.target.Target(t), freeze(w)) for t, w in json.loads(sys.argv[2])]
+def once():
+    start = time.perf_counter()
+    best = autotvm.apply_history_best(sys.argv[1])
+    assert not any(best.query(target, key).is_fallback for target, key in queries)
+    return time.perf_counter() - start
+print(statistics.median(once() for _ in range(7)))
+"""
+
+empty = FastAPI()
+
+
+@empty.get("/v1/lookup")
+async def nothing() -> None:
+    return None
+
+
+def measure() -> Iterator[Row]:
+    inputs = [json.loads(line)["input"] for line in LOG.read_text().splitlines()]
+    queries = [(target, [name, *arguments]) for target, name, arguments, _ in inputs]
+    with scratch_server() as server:
+        server.import_file(LOG)
+        requests = [lookup_request("cuda", *query) for query in queries]
+        yield _throughput(server, requests)
+        yield _model(server, queries[:50])
+        yield _under_uploads(server, requests)
+        yield _spread(server, queries[0])
+
+
+def _throughput(server: Server, requests: list[bytes]) -> Row:
+    port = free_port()
+    command = [sys.executable, "-m", "uvicorn", f"{__name__}:empty", "--port", str(port)]
+    with subprocess.Popen([*command, "--no-access-log", "--log-level=warning"], cwd=ROOT) as peer:
+        try:
+            wait_until(lambda: accepts_connections(port), "the empty route")
+            first = rate(server.port, requests, len(requests))
+            rounds = [[rate(p, requests, 8000) for p in (server.port, port)] for _ in range(5)]
+        finally:
+            peer.terminate()
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    name = "Single lookups a second, against an empty FastAPI route"
+    detail = f"{ours:,.0f}; empty {theirs:,.0f}; {first:,.0f} when each is asked for the first time"
+    return Row(name, ours / theirs, "×", 0.7, 0.9, True, detail)
+
+
+def _model(server: Server, queries: list[tuple[str, Any]]) -> Row:
+    asked = [{"target": target, "workload": workload} for target, workload in queries]
+    request = batch_request({"package": "cuda@v0.10", "queries": asked})
+    with Connection(server.port) as connection:
+        first = connection.timed(request, "hit")
+        ours = statistics.median(connection.timed(request, "hit") for _ in range(200))
+    theirs = in_legacy_tvm(APPLY, LOG, json.dumps(queries))
+    name = "50 workloads in one request, against TVM 0.19's `apply_history_best`"
+    detail = (
+        f"{ours * 1e3:.2f} ms, and {first * 1e3:.1f} ms the first time; TVM {theirs * 1e3:.0f} ms"
+    )
+    return Row(name, theirs / ours, "×", 50, 100, True, detail)
+
+
+def _under_uploads(server: Server, requests: list[bytes]) -> Row:
+    logs = [synthetic_log(server.folder / f"{n}", 100, 100, first=100 * n) for n in range(16)]
+    asking, busy = cycle(requests), []
+    with Connection(server.port) as connection, ThreadPoolExecutor(16) as pool:
+        idle = statistics.median(connection.timed(next(asking), "hit") for _ in range(2000))
+        uploads = [pool.submit(upload, server, "busy", log) for log in logs]
+        while not all(each.done() for each in uploads):
+            busy.append(connection.timed(next(asking), "hit"))
+            time.sleep(0.005)
+        for each in uploads:
+            each.result()
+    slowest = statistics.quantiles(busy, n=100, method="inclusive")[98]
+    detail = f"{idle * 1e3:.2f} ms idle; 99th percentile {slowest * 1e3:.0f} ms"
+    name = "Median lookup during 16 uploads of 10,000 trials at once"
+    return Row(name, statistics.median(busy) * 1e3, " ms", 25, detail=detail)
+
+
+def _spread(server: Server, query: tuple[str, Any]) -> Row:
+    delays = []
+    with Server(server.folder, "--no-starter") as other:
+        for number in range(10):
+            version = f"v1.{number:02d}"
+            server.upload("cuda", LOG.read_bytes().splitlines()[0], version=version)
+            start = time.perf_counter()
+            while other.lookup("cuda", *query)["source"]["version"] != version:
+                assert time.perf_counter() - start < 10
+            delays.append(time.perf_counter() - start)
+    name = "Until another server process answers from a new version, the longest of 10"
+    return Row(name, max(delays), " s", 1)

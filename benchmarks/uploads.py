@@ -1,0 +1,73 @@
+"""Uploads: speed against TVM's own reader, memory, and the cost of a small change."""
+
+import sqlite3
+import statistics
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.harness import Row
+from benchmarks.serving import in_legacy_tvm, scratch_server, synthetic_log, upload
+from tests.support.servers import Server
+
+LOAD = """
+import sys, time
+from tvm import autotvm
+start = time.perf_counter()
+assert sum(1 for _ in autotvm.record.load_from_file(sys.argv[1])) == 100_000
+print(time.perf_counter() - start)
+"""
+
+
+def measure() -> Iterator[Row]:
+    yield _speed()
+    yield _memory()
+    yield from _small_change()
+
+
+def _speed() -> Row:
+    with scratch_server() as server:
+        log = synthetic_log(server.folder / "log", records=100, trials=1000)
+        ours = statistics.median(upload(server, f"p{number}", log) for number in range(3))
+        theirs = in_legacy_tvm(LOAD, log)
+    name = "Upload of 100,000 trials until committed, against TVM 0.19's `load_from_file`"
+    return Row(name, theirs / ours, "×", 10, 20, True, f"{ours:.2f} s; TVM {theirs:.1f} s")
+
+
+def peak_mib(server: Server) -> float:
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def _memory() -> Row:
+    with scratch_server() as server:
+        idle = peak_mib(server)
+        seconds = upload(server, "p", synthetic_log(server.folder / "log", 1000, 1000))
+        name = "Peak server memory during an upload of 1,000,000 trials of 1,000 workloads"
+        detail = f"{idle:.0f} MiB idle; {seconds:.0f} s"
+        return Row(name, peak_mib(server), " MiB", 400, 200, detail=detail)
+
+
+def _stored_bytes(server: Server) -> int:
+    with closing(sqlite3.connect(server.folder / "tophub.db")) as database:
+        return int(database.execute("SELECT sum(pgsize - unused) FROM dbstat").fetchone()[0])
+
+
+def _small_change() -> Iterator[Row]:
+    times: dict[int, list[float]] = {100: [], 100_000: []}
+    sizes: dict[int, list[int]] = {100: [], 100_000: []}
+    with scratch_server() as small, scratch_server() as large:
+        servers = {100: small, 100_000: large}
+        for records, server in servers.items():
+            upload(server, "p", synthetic_log(server.folder / "log", records))
+        for round_ in range(9):
+            for records, server in servers.items():
+                log = synthetic_log(server.folder / "log", 10, first=200_000 + 10 * round_)
+                before = _stored_bytes(server)
+                times[records].append(upload(server, "p", log))
+                sizes[records].append(_stored_bytes(server) - before)
+    name = "A 10-record upload to a package of 100,000, against one of 100"
+    few, many = (statistics.median(taken) * 1e3 for taken in times.values())
+    yield Row(f"{name}: time", many / few, "×", 5, 1.5, detail=f"{many:.1f} ms; {few:.1f} ms")
+    few, many = (statistics.median(grown) for grown in sizes.values())
+    yield Row(f"{name}: bytes stored", many / few, "×", 5, 1.5, detail=f"{many:,}; {few:,}")

@@ -1,0 +1,89 @@
+"""The server is killed in the middle of uploads."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import httpx
+from sqlalchemy import func, select
+
+from tests.support.servers import Server, accepts_connections, wait_until
+from tests.support.trials import layers
+from tophub_server.store import tables
+from tophub_server.store.database import Database
+
+KILLS = 100
+KEYS = 150
+
+
+def log_of(attempt):
+    """It beats every earlier attempt on every key, so its version's file is the log itself."""
+    return layers(KEYS + attempt, cost=1 / (attempt + 1))
+
+
+@contextmanager
+def forked(parent, server):
+    print(file=parent.stdin, flush=True)
+    process_id = int(parent.stdout.readline())
+    killed = threading.Lock()
+
+    def kill():
+        if killed.acquire(blocking=False):
+            os.kill(process_id, signal.SIGKILL)
+
+    try:
+        wait_until(lambda: accepts_connections(server.port), "a forked server")
+        yield kill
+    finally:
+        kill()
+        parent.stdout.readline()
+
+
+def upload_until_killed(server, attempt, kill, delay):
+    timer = threading.Timer(delay, kill)
+    timer.start()
+    try:
+        return server.upload("p", log_of(attempt), message=str(attempt)).raise_for_status().json()
+    except httpx.TransportError:
+        return None
+    finally:
+        timer.join()
+
+
+def test_a_killed_upload_is_whole_or_absent(database_url, tmp_path, pytestconfig):
+    server = Server(tmp_path, database=database_url, starter=False)
+    command = [sys.executable, "-m", "tests.support.forking", str(server.port)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    points, acknowledged = random.Random(0), {}
+    with subprocess.Popen(command, env=server.env, cwd=pytestconfig.rootpath, **pipes) as parent:
+        with forked(parent, server):
+            start = time.monotonic()
+            acknowledged[0] = server.upload("p", log_of(0), message="0").json()
+            window = 1.5 * (time.monotonic() - start)
+        for attempt in range(1, KILLS + 1):
+            with forked(parent, server) as kill:
+                answer = upload_until_killed(server, attempt, kill, points.uniform(0, window))
+            # The window follows the machine's speed, so that about one upload in four gets through.
+            window *= 0.91 if answer else 1.03
+            acknowledged |= {attempt: answer} if answer else {}
+        with forked(parent, server):
+            stored = {int(v["message"]): v for v in server.get("/v1/packages/p").json()["versions"]}
+            files = {n: server.get(f"/tophub/p_{v['version']}.log") for n, v in stored.items()}
+
+    assert 1 < len(acknowledged) < KILLS
+    for attempt, answer in acknowledged.items():
+        assert stored[attempt].items() <= answer.items()
+    for attempt, file in files.items():
+        assert file.content == log_of(attempt)
+    with closing(Database(database_url)) as database, database.reading() as connection:
+        counts = [
+            connection.scalar(select(func.count()).select_from(table))
+            for table in (tables.logs, tables.entries, tables.lines)
+        ]
+    records = sum(version["records"] for version in stored.values())
+    assert counts == [len(stored), records, records]

@@ -1,0 +1,88 @@
+"""Migrations, databases of released schemas, and archives."""
+
+import gzip
+import hashlib
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from tests.support.inprocess import serving
+from tests.support.trials import TARGET, codes, layers, transposed, trial
+from tophub_server.core.errors import BadInput
+from tophub_server.store import schema
+from tophub_server.store.database import Database
+from tophub_server.store.tables import metadata
+
+ASSETS = sorted((Path(__file__).parent.parent / "assets").glob("schema-*.db.gz"))
+
+
+def test_the_migrations_build_the_declared_tables(database_url):
+    with closing(Database(database_url)) as database:
+        schema.upgrade(database)
+        schema.upgrade(database)
+        with database.reading() as connection:
+            assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_every_schema_has_its_asset(pytestconfig):
+    revisions = sorted(path.name[:4] for path in pytestconfig.rootpath.glob("migrations/*/0*.py"))
+    assert [asset.name for asset in ASSETS] == [f"schema-{name}.db.gz" for name in revisions]
+
+
+def assert_holds_the_asset(api):
+    """What `assets/make_database.py` put there."""
+    for version in api.get("/v1/packages/starter-cpu").json()["versions"]:
+        content = api.get(f"/tophub/starter-cpu_{version['version']}.log").content
+        assert hashlib.sha256(content).hexdigest() == version["sha256"]
+    versions = api.get("/v1/packages/team").json()["versions"]
+    assert [(v["origin"], v["records"], v["yanked"]) for v in versions] == [
+        ("upload", 3, None),
+        ("upload", 4, None),
+        ("retire", 4, None),
+        ("upload", 5, "a mistake"),
+    ]
+    assert api.get("/tophub/team_v0.01.log").content == layers(3)
+    assert codes(api.lookup("team@v0.02", TARGET, transposed(2), count=False))[0] == "refuted"
+    assert api.lookup("team", TARGET, transposed(1))["verdicts"][0]["verdict"] == "correct"
+    assert [miss["count"] for miss in api.get("/v1/misses").json()["misses"]] == [1]
+    assert [token["name"] for token in api.get("/v1/tokens").json()["tokens"]] == ["ci"]
+    assert api.upload("team", trial()).json()["version"] == "v0.05"
+
+
+@pytest.mark.parametrize("asset", ASSETS, ids=lambda path: path.name)
+def test_a_database_of_each_released_schema_opens_whole(asset, tmp_path):
+    (tmp_path / "old.db").write_bytes(gzip.decompress(asset.read_bytes()))
+    with serving(f"sqlite:///{tmp_path}/old.db") as api:
+        assert_holds_the_asset(api)
+
+
+@pytest.mark.parametrize("asset", ASSETS, ids=lambda path: path.name)
+def test_an_archive_moves_everything_there_and_back(asset, database_url, api):
+    with serving(database_url) as there:
+        there.http.post(
+            "/v1/archive", content=gzip.decompress(asset.read_bytes())
+        ).raise_for_status()
+        archive = there.get("/v1/archive").content
+        assert_holds_the_asset(there)
+        assert there.http.post("/v1/archive", content=archive).status_code == 409
+    api.http.post("/v1/archive", content=archive).raise_for_status()
+    assert_holds_the_asset(api)
+
+
+def test_what_is_no_archive_is_refused(api):
+    whole = api.get("/v1/archive").content
+    for body in (b"", trial(), whole[: len(whole) // 2]):
+        assert api.http.post("/v1/archive", content=body).status_code == 422
+
+
+def test_a_database_of_a_later_release_is_left_alone(tmp_path):
+    with closing(Database(f"sqlite:///{tmp_path}/db")) as database:
+        schema.upgrade(database)
+        with closing(sqlite3.connect(tmp_path / "db")) as later, later:
+            later.execute("UPDATE alembic_version SET version_num = '9999'")
+        with pytest.raises(BadInput, match="newer tophub-server"):
+            schema.upgrade(database)

@@ -1,0 +1,47 @@
+"""An installed copy carries all that it needs."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.support.servers import Server
+
+PIP = (sys.executable, "-m", "pip", "--quiet")
+
+
+def wheel(root, folder):
+    subprocess.run(
+        [*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, root], check=True
+    )
+    return next(folder.glob("*.whl"))
+
+
+def git_url(root, _):
+    if not (shutil.which("git") and (root / ".git").exists()):
+        pytest.skip("this is no git checkout")
+    return f"git+{root.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_serves_from_another_folder(source, tmp_path, pytestconfig):
+    home = tmp_path / "environment"
+    venv.create(home)
+    site = next(home.glob("lib/*/site-packages"))
+    requirement = source(pytestconfig.rootpath, tmp_path)
+    options = ["--no-deps", "--no-build-isolation", "--target", site]
+    subprocess.run([*PIP, "install", *options, requirement], check=True)
+    # The dependencies are this environment's; its link to the checkout is not followed.
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    server = Server(tmp_path / "elsewhere")
+    server.command = [home / "bin/python", site / "bin/tophub"]
+    where = [home / "bin/python", "-c", "import tophub_server; print(tophub_server.__file__)"]
+    assert subprocess.check_output(where, cwd=server.folder, text=True).startswith(str(site))
+    with server:
+        diff = server.cli("diff", "starter-cpu@v0.01", "starter-cpu@v0.02", "--json")
+        assert json.loads(diff.stdout)["summary"]["rekeyed"] > 0
+        assert "starter-cpu" in server.get("/").text
