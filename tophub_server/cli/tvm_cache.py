@@ -1,0 +1,142 @@
+"""The folder in which TVM keeps TopHub's packages. It downloads a file only if it is not there."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tophub_server.cli import remote
+from tophub_server.cli.common import write_whole
+from tophub_server.client import Client, ServerError
+from tophub_server.core.errors import BadInput
+from tophub_server.core.registry import Release
+from tophub_server.core.target_kinds import PINNED_PACKAGES
+from tophub_server.core.versions import parse_source
+
+DEFAULT_FOLDER = Path("~", ".tvm", "tophub")
+"""No release of TVM has a variable that moves it, other than `HOME`."""
+
+_PINS_OF_05 = {
+    "arm_cpu": "v0.04",
+    "llvm": "v0.03",
+    "cuda": "v0.04",
+    "rocm": "v0.02",
+    "opencl": "v0.02",
+    "mali": "v0.04",
+    "vta": "v0.04",
+}
+_PINS_OF_06 = _PINS_OF_05 | {
+    "cuda": "v0.06",
+    "rocm": "v0.03",
+    "opencl": "v0.03",
+    "mali": "v0.05",
+    "intel_graphics": "v0.01",
+    "vta": "v0.06",
+}
+_PINS_OF_08 = {name: pin for name, pin in PINNED_PACKAGES.items() if name != "adreno"}
+_PINS_OF_07 = _PINS_OF_08 | {"arm_cpu": "v0.07", "cuda": "v0.09", "vta": "v0.09"}
+_PINS_SINCE = {
+    (0, 11): PINNED_PACKAGES,
+    (0, 8): _PINS_OF_08,
+    (0, 7): _PINS_OF_07,
+    (0, 6): _PINS_OF_06,
+    (0, 5): _PINS_OF_05,
+}
+
+Status = Literal["added", "updated", "unchanged", "kept", "empty", "missing"]
+
+
+class File(NamedTuple):
+    name: str
+    status: Status
+    source: str | None
+    """The `package@version` that it holds; None if the server has none."""
+    records: int | None
+    reason: str | None
+    """Why the server has none."""
+
+    def __str__(self) -> str:
+        about = f"{self.source}, {self.records:,} records" if self.source else "not on the server"
+        return f"{self.name:<26}{self.status:<11}{about}"
+
+
+class Channel(NamedTuple):
+    url: str
+    release: str
+
+
+def channel() -> Channel | None:
+    """The channel that TVM's own variable names, if it names one."""
+    found = re.fullmatch(r"(.+)/tophub/for/([^/]+)/*", os.environ.get("TOPHUB_LOCATION", ""))
+    return Channel(*found.groups()) if found else None
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("TOPHUB_LOCATION") == "NONE"
+
+
+def client(channel: Channel | None) -> Client:
+    """It has no cache, so that a refresh never reports old files as new."""
+    url, token = remote.address()
+    if channel and not os.environ.get("TOPHUB_URL"):
+        url, token = channel.url, os.environ.get("TOPHUB_TOKEN")
+    return Client(url, token, timeout=remote.TIMEOUT, cache=False)
+
+
+def file_names(release: Release) -> dict[str, str]:
+    """For each package that the release downloads, the file that it looks for."""
+    for since, pins in _PINS_SINCE.items():
+        if release >= since:
+            return {package: f"{package}_{pin}.log" for package, pin in pins.items()}
+    # Before 0.5 the files had no versions.
+    return {package: f"{package}.log" for package in _PINS_OF_05}
+
+
+def fill(
+    client: Client, folder: Path, release: Release, sources: Sequence[str], offline: bool
+) -> list[File]:
+    """Everything is downloaded before anything is written, and each file is replaced whole."""
+    names = file_names(release)
+    wanted = _by_package(sources, names, release) or {package: package for package in names}
+    fetched = [_fetch(client, source, names[name], release) for name, source in wanted.items()]
+    folder.mkdir(parents=True, exist_ok=True)
+    return [file._replace(status=_store(folder / file.name, log, offline)) for file, log in fetched]
+
+
+def _by_package(sources: Sequence[str], names: dict[str, str], release: Release) -> dict[str, str]:
+    wanted: dict[str, str] = {}
+    for source in sources:
+        package, _ = parse_source(source)
+        if package not in names:
+            raise BadInput(f"TVM {release} never loads {package}; it loads {', '.join(names)}")
+        if wanted.setdefault(package, source) != source:
+            raise BadInput(f"TVM has one file for {package}, so name one version of it")
+    return wanted
+
+
+def _fetch(client: Client, source: str, name: str, release: Release) -> tuple[File, bytes | None]:
+    try:
+        version = client.version(source)
+    except ServerError as error:
+        # A 404 that is no problem document is another server's, or a proxy's.
+        if error.problem.get("status") != 404:
+            raise
+        return File(name, "missing", None, None, str(error)), None
+    pinned = f"{version['package']}@{version['version']}"
+    log = client.download(pinned, for_tvm=str(release))
+    return File(name, "added", pinned, log.count(b"\n"), None), log
+
+
+def _store(path: Path, log: bytes | None, offline: bool) -> Status:
+    held = path.read_bytes() if path.is_file() else None
+    if log is not None:
+        if log == held:
+            return "unchanged"
+        write_whole(path, [log])
+        return "added" if held is None else "updated"
+    if held is not None:
+        return "kept" if held else "empty"
+    if offline:
+        write_whole(path, [])
+    return "empty" if offline else "missing"
