@@ -11,7 +11,16 @@ from fastapi.middleware.gzip import GZipMiddleware
 from pydantic.json_schema import models_json_schema
 
 from tophub_server import __version__
-from tophub_server.api import files, lookups, operations, packages, problems, publishing, schemas
+from tophub_server.api import (
+    files,
+    lookups,
+    operations,
+    packages,
+    problems,
+    publishing,
+    schemas,
+    validations,
+)
 from tophub_server.api.context import Context
 from tophub_server.api.front import Front
 from tophub_server.api.metrics import Metrics
@@ -64,7 +73,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     )
     app.state.context = context
     problems.install(app)
-    for module in (lookups, packages, publishing, files, operations):
+    for module in (lookups, packages, publishing, validations, files, operations):
         app.include_router(module.router)
     app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
     app.add_middleware(Front, context=context)
