@@ -22,7 +22,7 @@ def measure() -> Iterator[Row]:
     target = {"kind": "llvm", "mcpu": processor}
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), "--no-starter") as server:
         server.import_file(DATA / "tophub/llvm_v0.04.log")
-        database = Database(client=Client(server.url), strict=True)
+        database = Database(client=Client(server.url, cache=False), strict=True)
         ported = compile_relax(database, RESNET_STAGE.module(), target, None)
     unscheduled = compile_relax(MemoryDatabase(), RESNET_STAGE.module(), target, None)
 

@@ -38,8 +38,8 @@ def main():
             runner=ms.runner.LocalRunner(timeout_sec=300),
             seed=0,
         )
-    database.flush()
-    print(f"{len(database.get_all_tuning_records())} trials were uploaded.")
+    trials = len(database.get_all_tuning_records())
+    print(f"{trials} trials were {'uploaded' if database.flush() else 'spooled'}.")
 
 
 if __name__ == "__main__":

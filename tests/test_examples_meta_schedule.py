@@ -8,7 +8,8 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 
 def run(script, server):
     command = [sys.executable, EXAMPLES / script]
-    return subprocess.run(command, env=server.env, capture_output=True, text=True)
+    folders = {f"TOPHUB_{name}": str(server.folder / name) for name in ("CACHE", "SPOOL")}
+    return subprocess.run(command, env=server.env | folders, capture_output=True, text=True)
 
 
 def test_one_process_tunes_into_the_service_and_another_compiles_from_it(server):

@@ -20,7 +20,7 @@ GPU = tvm.target.Target(
 )
 
 
-def draw(module, target, count=1):
+def draw(module, target, count=1, strategy="replay-trace", database=None, seed=1):
     # Importing the tensor intrinsics takes most of a minute, and these targets use none.
     intrinsics = "tvm.s_tir.tensor_intrin"
     with pytest.MonkeyPatch.context() as patch:
@@ -29,11 +29,13 @@ def draw(module, target, count=1):
             module,
             target=target,
             space_generator="post-order-apply",
-            search_strategy="replay-trace",
-            rand_state=1,
+            search_strategy=strategy,
+            rand_state=seed,
             num_threads=1,
         )
-    context.pre_tuning(count, count, context.generate_design_space())
+    context.pre_tuning(
+        count, count, context.generate_design_space(), database, ms.cost_model.RandomModel(seed=0)
+    )
     return [candidate.sch for candidate in context.generate_measure_candidates()]
 
 

@@ -12,7 +12,7 @@ import base64
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -35,8 +35,14 @@ _TVM_VERSION = re.compile(rb'"tvm_version":\s*"([\w.+-]{1,64})"')
 
 _Instruction = tuple[str, list[Any], list[Any], list[Any]]
 _Trace = tuple[list[_Instruction], list[tuple[int, Any]]]
-_Trial = tuple[_Trace, list[float | None] | None, dict[str, Any] | str | None, list[Any] | None]
 _T = TypeVar("_T")
+
+
+class _Trial(NamedTuple):
+    trace: _Trace
+    run_secs: list[float | None] | None
+    target: dict[str, Any] | str | None
+    arguments: list[Any] | None
 
 
 class _Workload(msgspec.Struct, frozen=True):

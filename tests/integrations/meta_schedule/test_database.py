@@ -9,14 +9,20 @@ from tvm import relax, te
 from tvm.s_tir import meta_schedule as ms
 
 from tests.support.layers import assert_computes, conv, function_of
-from tests.support.servers import free_port
+from tests.support.servers import Server, free_port
 from tests.support.tuning import CPU, GPU, draw, record_of
-from tophub_server.client import Client, TopHubError
+from tophub_server.client import Client
 from tophub_server.integrations.meta_schedule import Database, MissingSchedule, wire
 from tophub_server.kernels.port.layers import layer
 
 FUSED = ("bias", "relu")
 LAYER = conv((1, 4, 8, 8), (8, 4, 3, 3), padding=1)
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOPHUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TOPHUB_SPOOL", str(tmp_path / "spool"))
 
 
 @pytest.fixture
@@ -101,6 +107,20 @@ def test_a_search_sees_its_own_trials_and_the_stored_best(connect, module, sched
     top = database.get_top_k(database.commit_workload(module), 2)
     assert [float(record.run_secs[0]) for record in top] == [0.2, 0.3]
     assert len(database) == len(database.get_all_tuning_records()) == 3
+
+
+def test_an_evolutionary_search_starts_from_the_stored_best(connect, module, schedules):
+    connect().commit_tuning_record(record_of(schedules[2], module, CPU))
+    search = ms.search_strategy.EvolutionarySearch(
+        population_size=4,
+        init_measured_ratio=0.5,
+        init_min_unmeasured=1,
+        genetic_num_iters=0,
+        eps_greedy=0.0,
+    )
+    for database, is_seeded in ((connect(target=CPU), True), (connect(), False)):
+        candidates = draw(module, CPU, 8, search, database, seed=2)
+        assert any(same(each, schedules[2]) for each in candidates) == is_seeded
 
 
 def test_a_record_for_another_target_is_not_used(connect, module, schedules):
@@ -228,11 +248,25 @@ def test_with_the_server_down_tuning_goes_on_and_its_trials_are_used(package, mo
     assert same(database.query_schedule(module, CPU, "main"), schedules[0])
 
 
-def test_a_refused_upload_does_not_stop_tuning_but_flush_raises(server, package, module, schedules):
-    database = Database(package, client=Client(server.url, "wrong"))
-    database.commit_tuning_record(record_of(schedules[0], module, CPU))
-    with pytest.raises(TopHubError):
-        database.flush()
+def test_trials_that_could_not_be_sent_go_with_a_later_upload(
+    server, package, connect, module, schedules
+):
+    locked_out = Database(package, client=Client(server.url, "wrong"))
+    locked_out.commit_tuning_record(record_of(schedules[0], module, CPU))
+    assert not locked_out.flush()
+    assert connect().query_tuning_record(module, CPU, "main") is None
+    assert connect().flush()
+    assert same(connect().query_schedule(module, CPU, "main"), schedules[0])
+
+
+def test_with_the_server_down_a_build_repeats_from_the_cache(tmp_path, module, schedules):
+    with Server(tmp_path, "--no-starter") as server:
+        online = Database("team", client=Client(server.url, server.token))
+        online.commit_tuning_record(record_of(schedules[0], module, CPU))
+        online.query_tuning_record(module, CPU, "main")
+    offline = Database("team", client=Client(server.url, retries=0), strict=True)
+    assert same(offline.query_schedule(module, CPU, "main"), schedules[0])
+    assert "from the cache" in reasons(offline)
 
 
 def test_what_was_tuned_into_the_service_loads_in_tvms_own_database(

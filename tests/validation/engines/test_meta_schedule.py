@@ -70,6 +70,18 @@ def test_a_float16_sum_in_another_order_is_correct_within_a_tolerance_of_its_typ
     assert 1e-5 < verdict.metrics["max_error"] <= verdict.metrics["tolerance"]
 
 
+@pytest.mark.parametrize("activation", [topi.tanh, topi.exp])
+def test_an_activation_does_not_turn_the_rounding_of_a_sum_into_a_wrong_result(activation):
+    data, column = te.placeholder((512, 256)), te.reduce_axis((0, 256))
+    sums = te.compute((512,), lambda row: te.sum(data[row, column] * 1.7, column), name="sums")
+    module = module_of(data, activation(sums))
+    schedule = tvm.s_tir.Schedule(module)
+    schedule.rfactor(schedule.split(schedule.get_loops("sums")[-1], [None, 16])[1], 0)
+    verdict = verdict_on(schedule, module)
+    assert verdict.verdict == "correct"
+    assert verdict.metrics["max_error"] > 0
+
+
 @pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
 def test_a_trace_that_loses_precision_is_a_wrong_result(target):
     module, schedule = row_sums()

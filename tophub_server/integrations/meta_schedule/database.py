@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.database import PyDatabase, TuningRecord, Workload
 
-from tophub_server.client import Client, TopHubError
+from tophub_server.client import Client, Spool, TopHubError
 from tophub_server.integrations.meta_schedule import remote, trials, wire
 from tophub_server.kernels.port.recognise import Recognised, recognise
 
@@ -76,6 +76,10 @@ class Database(PyDatabase):  # type: ignore[misc]
         self._target = None if target is None else tvm.target.Target(target)
         self._hashes: set[int] = set()
         self._trials = trials.Trials()
+        self._spool = None
+        if package:
+            name = package.partition("@")[0]
+            self._spool = Spool(self._client, name, message="MetaSchedule tuning")
 
     def summary(self) -> str:
         """The counts, then each outcome."""
@@ -83,14 +87,14 @@ class Database(PyDatabase):  # type: ignore[misc]
         head = f"{counts['hit']} tuned, {counts['ported']} ported, {counts['miss']} missed"
         return "\n".join([head, *map(str, self.outcomes)])
 
-    def flush(self) -> None:
-        """Upload the trials that have not been sent. A new best is sent without this."""
-        unsent = self._trials.unsent
-        # The server refuses a log of nothing but failures; they go with the next valid trial.
-        if self._package and any(map(trials.is_valid, unsent)):
-            package = self._package.partition("@")[0]
-            self._client.upload(package, wire.stream(unsent), message="MetaSchedule tuning")
-            unsent.clear()
+    def flush(self) -> bool:
+        """Upload the trials that wait, and return False if some still do.
+
+        Each new best is uploaded without this. Trials that cannot be sent are spooled on disk.
+        """
+        if self._spool is not None:
+            self._send(self._spool, insist=True)
+        return not self._spool
 
     def query_tuning_record(self, mod: Any, target: Any, workload_name: str | None = None) -> Any:
         self._target = target
@@ -115,7 +119,7 @@ class Database(PyDatabase):  # type: ignore[misc]
         return Workload(mod)
 
     def commit_tuning_record(self, record: Any) -> None:
-        if self._package is None:
+        if self._spool is None:
             raise ValueError("name a package to tune into: Database(package)")
         target = self._target if record.target is None else record.target
         if target is None:
@@ -124,10 +128,7 @@ class Database(PyDatabase):  # type: ignore[misc]
         self.commit_workload(record.workload.mod)
         own = TuningRecord(record.trace, record.workload, record.run_secs, target, record.args_info)
         if self._trials.add(own):
-            try:
-                self.flush()
-            except TopHubError as error:
-                logger.warning("The trials were not uploaded: %s", error)
+            self._send(self._spool, insist=False)
 
     def get_top_k(self, workload: Any, top_k: int) -> list[Any]:
         return self._top(workload)[:top_k]
@@ -139,6 +140,14 @@ class Database(PyDatabase):  # type: ignore[misc]
     def __len__(self) -> int:
         """The number of trials, but never zero: Relax's pipelines pass over an empty database."""
         return max(1, len(self._trials.all))
+
+    def _send(self, spool: Spool, insist: bool) -> None:
+        unsent = self._trials.unsent
+        # The server refuses a log of nothing but failures; they go with the next valid trial.
+        if any(map(trials.is_valid, unsent)):
+            spool.add(wire.stream(unsent))
+            unsent.clear()
+        spool.send(insist=insist)
 
     def _top(self, workload: Any) -> list[Any]:
         """This process's trials and the server's best, the fastest first."""

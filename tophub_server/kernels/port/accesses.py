@@ -51,7 +51,8 @@ class Operand:
             factor = factor.value
         if kind(factor) != "TensorLoad":
             raise Unrecognised
-        stages, load = [], factor
+        stages: list[Stage] = []
+        load = factor
         while stage := _stage_writing(load.source, blocks):
             if len(stages) == len(blocks):
                 raise Unrecognised  # The stages copy from one another in a circle.

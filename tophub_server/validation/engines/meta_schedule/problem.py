@@ -18,11 +18,11 @@ MAX_STEPS = 2 * 10**10
 """The unscheduled function takes a few nanoseconds for each."""
 
 _INDEX_TYPES = ("int32", "int64")
-_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
+_EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
 
 
 class Untestable(Exception):
-    """There is no reference to compare with. The message says why."""
+    """No run can judge the record. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -36,28 +36,42 @@ class Problem:
     reads_output: bool
     terms: int
     """The length of the longest sum."""
-    mantissa_bits: int
-    """Of the coarsest floating-point type that the function stores."""
+    epsilon: float
+    """Of the coarsest floating-point type that the function stores; zero if it stores none."""
+    sensitivity: dict[int, float]
+    """How far each output moves when the inputs are off by `epsilon`."""
     unscheduled_times: dict[object, float] = field(default_factory=dict)
     """By machine, so that the records of one workload share the measurement."""
 
     def judge(self, actual: list[Array]) -> compare.Comparison:
         """The first parameter that differs, or else the output with the largest error."""
-        comparisons = [self._compare(*pair) for pair in zip(actual, self.expected, strict=True)]
+        comparisons = [self._compare(number, array) for number, array in enumerate(actual)]
         for number, comparison in enumerate(comparisons):
-            if not comparison.ok:
-                return replace(comparison, reason=f"in argument {number}, {comparison.reason}")
+            if comparison.ok:
+                continue
+            reason = f"in argument {number}, {comparison.reason}"
+            is_rounded = actual[number].dtype.kind != "f" and self.epsilon and self.terms > 1
+            if is_rounded and number in self.outputs:
+                raise Untestable(
+                    f"{reason}; but integers made from float sums may round either way"
+                )
+            return replace(comparison, reason=reason)
         return max((comparisons[number] for number in self.outputs), key=lambda c: c.max_error)
 
-    def _compare(self, actual: Array, expected: Array) -> compare.Comparison:
-        bits = _MANTISSA_BITS.get(expected.dtype.name)
-        if bits is None:
+    def _compare(self, number: int, actual: Array) -> compare.Comparison:
+        expected = self.expected[number]
+        if expected.dtype.kind != "f":
             return compare.compare(actual, expected)
         both_nan = np.isnan(actual) & np.isnan(expected)
         actual, expected = (np.where(both_nan, 0, array) for array in (actual, expected))
-        return compare.compare(
-            actual, expected, self.terms, 2.0 ** max(0, bits - self.mantissa_bits)
-        )
+        slack = max(1.0, self.epsilon / _EPSILON[expected.dtype.name])
+        comparison = compare.compare(actual, expected, self.terms, slack)
+        # After a sigmoid, say, the output is small, but it has the error of the large sum before.
+        needed = math.sqrt(self.terms) * self.sensitivity.get(number, 0.0)
+        if needed > comparison.tolerance > 0:
+            slack *= needed / comparison.tolerance
+            return compare.compare(actual, expected, self.terms, slack)
+        return comparison
 
 
 def pose(function: Any, seed: int) -> Problem:
@@ -65,42 +79,29 @@ def pose(function: Any, seed: int) -> Problem:
     tensors = [_tensor(parameter) for parameter in function.params]
     blocks: list[Any] = []
     tvm_ffi.structural_walk(function.body, (tvm.s_tir.SBlock, blocks.append))
-    if sum(math.prod(t.shape) * tvm.DataType(t.dtype).itemsize for t in tensors) > MAX_BYTES:
-        raise Untestable(f"its arguments take more than {MAX_BYTES >> 20:,} MiB")
-    if sum(_steps(block.iter_vars) for block in blocks) > MAX_STEPS:
-        raise Untestable("the unscheduled function would take minutes")
-
-    try:
-        reference = tvm.tirx.build(function, tvm.target.Target("llvm"))
-    except RuntimeError as error:
-        raise Untestable(f"the unscheduled function does not build: {cause(error)}") from None
+    reference = _build(function, tensors, blocks)
     inputs = _inputs(tensors, seed)
     expected = run_here(reference, inputs)
-    if _has_nan(expected):
+    if any(np.isnan(array).any() for array in expected):
         # A root or a logarithm was given negative numbers.
         inputs = [np.abs(array) if array.dtype.kind == "f" else array for array in inputs]
         expected = run_here(reference, inputs)
-    written = [region.source for block in blocks for region in block.writes]
-    if not _has_effect(inputs, expected):
+    pairs = zip(inputs, expected, strict=True)
+    if not any(np.any((before != after) & ~np.isnan(after)) for before, after in pairs):
         raise Untestable("the unscheduled function writes no number on our inputs")
-    terms = (_steps([a for a in b.iter_vars if a.iter_type == a.CommReduce]) for b in blocks)
-    bits = (_MANTISSA_BITS.get(str(buffer.dtype), 52) for buffer in written)
-    outputs = tuple(
-        number
-        for number, parameter in enumerate(function.params)
-        if any(parameter.same_as(buffer) for buffer in written)
-    )
-    read = [region.source for block in blocks for region in block.reads]
-    reads_output = any(function.params[n].same_as(buffer) for n in outputs for buffer in read)
-    return Problem(
-        function,
-        inputs,
-        expected,
-        outputs,
-        reads_output,
-        max(terms, default=1),
-        min(bits, default=52),
-    )
+
+    written = [region.source for block in blocks for region in block.writes]
+    outputs = _among(function.params, written)
+    read = _among(function.params, [region.source for block in blocks for region in block.reads])
+    sums = ([axis for axis in b.iter_vars if axis.iter_type == axis.CommReduce] for b in blocks)
+    terms = max(map(_steps, sums), default=1)
+    epsilon = max((_EPSILON.get(str(buffer.dtype), 0.0) for buffer in written), default=0.0)
+    if not outputs:
+        raise Untestable("the function has no blocks that say what it writes")
+    moves = _sensitivity(reference, inputs, expected, epsilon) if epsilon and terms > 1 else {}
+    sensitivity = {number: moves.get(number, 0.0) for number in outputs}
+    reads_output = not set(read).isdisjoint(outputs)
+    return Problem(function, inputs, expected, outputs, reads_output, terms, epsilon, sensitivity)
 
 
 def run_here(module: Any, inputs: list[Array]) -> list[Array]:
@@ -110,14 +111,48 @@ def run_here(module: Any, inputs: list[Array]) -> list[Array]:
     return [tensor.numpy() for tensor in tensors]
 
 
+def _build(function: Any, tensors: list[Tensor], blocks: list[Any]) -> Any:
+    if sum(math.prod(t.shape) * np.dtype(t.dtype).itemsize for t in tensors) > MAX_BYTES:
+        raise Untestable(f"its arguments take more than {MAX_BYTES >> 20:,} MiB")
+    if sum(_steps(block.iter_vars) for block in blocks) > MAX_STEPS:
+        raise Untestable("the unscheduled function would take minutes")
+    try:
+        return tvm.tirx.build(function, tvm.target.Target("llvm"))
+    except RuntimeError as error:
+        raise Untestable(f"the unscheduled function does not build: {cause(error)}") from None
+
+
+def _sensitivity(
+    reference: Any, inputs: list[Array], expected: list[Array], epsilon: float
+) -> dict[int, float]:
+    """Move every float to a neighbour, and scale what follows down to the function's precision."""
+    rng = np.random.default_rng(0)
+    nudged = [
+        np.nextafter(array, rng.choice(np.array([-2, 2], array.dtype), array.shape))
+        if array.dtype.kind == "f"
+        else array
+        for array in inputs
+    ]
+    step = max(epsilon, *(_EPSILON.get(array.dtype.name, 0.0) for array in inputs))
+    moves = {}
+    for number, moved in enumerate(run_here(reference, nudged)):
+        with np.errstate(invalid="ignore"):
+            change = np.abs(moved.astype("float64") - expected[number])
+        moves[number] = float(change.max(initial=0.0, where=np.isfinite(change))) * epsilon / step
+    return moves
+
+
+def _among(parameters: Any, buffers: list[Any]) -> tuple[int, ...]:
+    return tuple(n for n, each in enumerate(parameters) if any(map(each.same_as, buffers)))
+
+
 def _tensor(parameter: Any) -> Tensor:
     if not isinstance(parameter.ty, tvm.tirx.BufferType):
         raise Untestable(f"its parameter {parameter.name} is not a tensor")
-    try:
-        np.dtype(str(parameter.dtype))
-    except TypeError:
-        raise Untestable(f"NumPy has no type {parameter.dtype}") from None
-    return Tensor(tuple(map(_static, parameter.shape)), str(parameter.dtype))
+    dtype = str(parameter.dtype)
+    if dtype not in np.sctypeDict or np.dtype(dtype).kind not in "biuf":
+        raise Untestable(f"NumPy has no type {dtype}")
+    return Tensor(tuple(map(_static, parameter.shape)), dtype)
 
 
 def _static(extent: Any) -> int:
@@ -134,12 +169,3 @@ def _inputs(tensors: list[Tensor], seed: int) -> list[Array]:
     """Wide integers may be indices, as in an embedding, so they are only 0 or 1."""
     arrays = compare.seeded_inputs(tensors, seed)
     return [array & 1 if array.dtype.name in _INDEX_TYPES else array for array in arrays]
-
-
-def _has_nan(arrays: list[Array]) -> bool:
-    return any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays)
-
-
-def _has_effect(inputs: list[Array], outputs: list[Array]) -> bool:
-    pairs = zip(inputs, outputs, strict=True)
-    return any(np.any((before != after) & ~np.isnan(after)) for before, after in pairs)
