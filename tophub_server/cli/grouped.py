@@ -29,7 +29,7 @@ def print_grouped(findings: Sequence[Finding]) -> None:
 
 
 def tally(findings: Sequence[Finding]) -> str:
-    counts = Counter(finding.severity for finding in findings)
+    counts: Counter[str] = Counter(finding.severity for finding in findings)
     nouns = {"error": "error", "warning": "warning", "info": "note"}
     return ", ".join(counted(counts[severity], nouns[severity]) for severity in _SEVERITIES)
 

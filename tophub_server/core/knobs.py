@@ -54,12 +54,16 @@ def fit(config: Config, forms: Sequence[KnobForm], extents: Mapping[str, int]) -
             fault, product = _form_of(kind, form.parts, *value) if is_list else _NO_LIST
             if fault:
                 faults.append(f"{form.name} {fault}")
-            elif (extent := extents.get(form.axis or "", product)) != product and not (
-                # A first factor of -1 stands for whatever is left of the axis.
-                product < 0 and (-product <= extent if form.ragged else extent % product == 0)
-            ):
+            elif (extent := extents.get(form.axis or "")) and not _fills(form, product, extent):
                 misfits.append(f"{form.name} {show_value(value)} splits an axis of {extent}")
     return Fit(faults, misfits) if faults or misfits else None
+
+
+def _fills(form: KnobForm, product: int, extent: int) -> bool:
+    if product >= 0:
+        return product == extent
+    # A first factor of -1 stands for whatever is left of the axis.
+    return -product <= extent if form.ragged else extent % product == 0
 
 
 @lru_cache(maxsize=4096, typed=True)

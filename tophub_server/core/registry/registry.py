@@ -94,13 +94,15 @@ class Registry:
         if reader is None:
             return _by_position(key)
         try:
-            return self._read_exactly(reader, key)
+            try:
+                return self._read_exactly(reader, key)
+            except Unreadable:
+                # `False` and `2.0` are equal to integers, so they must read like them.
+                key = plain(key)
+                return self._read_exactly(reader, key)
         except DependsOnTemplate:
             return _by_position(key, reader.template)
         except Unreadable as error:
-            key_as_integers = plain(key)
-            if repr(key_as_integers) != repr(key):
-                return self.read(key_as_integers)
             return self._read_repaired(reader, key, str(error))
 
     def _read_exactly(self, reader: Reader, key: Key) -> Reading:
