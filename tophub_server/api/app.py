@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager, closing
 from typing import Any
 
 import anyio
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.gzip import GZipMiddleware
 from pydantic.json_schema import models_json_schema
 
-from tophub_server import __version__
+from tophub_server import __version__, dashboard
 from tophub_server.api import (
     files,
     lookups,
@@ -22,7 +22,7 @@ from tophub_server.api import (
     validations,
 )
 from tophub_server.api.context import Context
-from tophub_server.api.front import Front
+from tophub_server.api.front import TOKEN_COOKIE, Front
 from tophub_server.api.metrics import Metrics
 from tophub_server.service.access import Access
 from tophub_server.service.hub import Hub
@@ -45,6 +45,13 @@ class _App(FastAPI):
         known = document["components"]["schemas"]
         known.update(extra["$defs"] | known)
         return document
+
+
+async def _respond_to_error(request: Request, error: Exception) -> Response:
+    problem = await problems.respond(request, error)
+    if dashboard.wants_page(request):
+        return dashboard.error_page(request, *problems.explain(error), problem.headers)
+    return problem
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
@@ -72,9 +79,11 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         redoc_url=None,
     )
     app.state.context = context
-    problems.install(app)
+    for kind in problems.HANDLED:
+        app.add_exception_handler(kind, _respond_to_error)
     for module in (lookups, packages, publishing, validations, files, operations):
         app.include_router(module.router)
+    dashboard.install(app, hub, context.lookups, context.access, TOKEN_COOKIE)
     app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
     app.add_middleware(Front, context=context)
     return app

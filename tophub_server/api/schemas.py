@@ -158,6 +158,7 @@ class Result(BaseModel):
     findings: list[Finding]
     suggestion: Suggestion | None
     verdicts: list[Verdict] = Field(description="The record's, oldest first.")
+    searched: list[str] = Field(description="The versions asked.", examples=[["vta@v0.08"]])
 
 
 class Results(BaseModel):

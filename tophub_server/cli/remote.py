@@ -29,7 +29,7 @@ def _is_local(url: str) -> bool:
 
 
 def client() -> Client:
-    return Client(*address(), timeout=TIMEOUT)
+    return Client(*address(), timeout=TIMEOUT, cache=False)
 
 
 def transport() -> Transport:

@@ -45,8 +45,9 @@ class Layer:
     version: str | None
     index: Index
 
-    def place(self, line: int) -> str:
-        return f"{self.package}{'@' + self.version if self.version else ''} line {line}"
+    @property
+    def name(self) -> str:
+        return f"{self.package}@{self.version}" if self.version else self.package
 
 
 class Located(NamedTuple):
@@ -55,7 +56,7 @@ class Located(NamedTuple):
 
     @property
     def place(self) -> str:
-        return self.layer.place(self.entry.record.line)
+        return f"{self.layer.name} line {self.entry.record.line}"
 
 
 Refutation = Callable[[Located, Query], str | None]

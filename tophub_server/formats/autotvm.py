@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,6 +18,7 @@ from tophub_server.formats.json_lines import load
 # A bound keeps the mean of any number of costs finite.
 _Cost = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 _Scalar = int | float | str | bool | None
+_Argument = _Scalar | tuple[_Scalar | tuple[_Scalar, ...], ...]
 _KnobKind = Literal["sp", "re", "an", "ot"]
 
 
@@ -45,9 +47,12 @@ class _NestedLine(_Line):
 
 _decode_line = msgspec.json.Decoder(_Line).decode
 _decode_nested_line = msgspec.json.Decoder(_NestedLine).decode
+_decode_usual_input = msgspec.json.Decoder(
+    tuple[str, str, tuple[_Argument, ...], msgspec.Raw]
+).decode
 _decode_input = msgspec.json.Decoder(tuple[str, str, list[Any], msgspec.Raw]).decode
 _REFUSALS = (msgspec.MsgspecError, UnicodeError, RecursionError)
-_knob: Callable[[Any], Knob] = Knob._make
+_knob: Callable[[Any], Knob] = partial(tuple.__new__, Knob)
 
 
 def decode(text: bytes, line: int) -> Record:
@@ -128,8 +133,7 @@ def _task(task: bytes) -> tuple[str, Key, bytes]:
     if len(task) > MAX_WORKLOAD_CHARS:
         raise TooLarge(f"the task is longer than {MAX_WORKLOAD_CHARS:,} bytes")
     try:
-        target, name, arguments, raw_kwargs = _decode_input(task)
-        kwargs = bytes(raw_kwargs)
+        target, key, kwargs = _split_task(task)
         if kwargs != b"{}":
             _check_nesting(msgspec.json.decode(kwargs, type=dict[str, Any]))
     except RecursionError:
@@ -139,7 +143,17 @@ def _task(task: bytes) -> tuple[str, Key, bytes]:
             f'"input" must be [target, template, arguments, keyword arguments]: {error}'
         ) from None
     parse_target(target)
-    return target, freeze([name, *arguments]), kwargs
+    return target, key, kwargs
+
+
+def _split_task(task: bytes) -> tuple[str, Key, bytes]:
+    # Only an escape can spell the characters that `freeze` refuses.
+    if b"\\u" not in task:
+        with suppress(msgspec.ValidationError):
+            target, name, frozen, kwargs = _decode_usual_input(task)
+            return target, (name, *frozen), bytes(kwargs)
+    target, name, arguments, kwargs = _decode_input(task)
+    return target, freeze([name, *arguments]), bytes(kwargs)
 
 
 def _check_nesting(value: Any, depth: int = 0) -> None:

@@ -113,7 +113,8 @@ class Answerer:
             findings += _illegal_default(query)
             suggestion = self._suggest(query, surroundings, findings) if suggest else None
             result |= {"record": None, "source": None, "suggestion": suggestion, "verdicts": []}
-        return result | {"findings": [finding.to_json() for finding in findings]}
+        searched = [layer.name for layer in layers]
+        return result | {"findings": [f.to_json() for f in findings], "searched": searched}
 
     def _refutation(self, found: Located, query: Query) -> str | None:
         return refutation(self.history, found.layer.package, found.entry, query.target)
@@ -212,7 +213,9 @@ def _other_model(query: Query, found: Located) -> Iterator[Finding]:
         return
     message = f"This record was tuned on {stored}, not {asked.model}. "
     if faults := devices.launch_faults(entry.signature, entry.record.config, asked):
-        message += f"It will not launch there: {'; '.join(faults)}. "
+        message += f"It exceeds that device's limits: {'; '.join(faults)}. "
+    elif warning := devices.register_warning(entry.signature, entry.record.config, asked):
+        message += f"Mind its registers: {warning}. "
     message += "Ask with `same_model` to refuse such hits."
     yield Finding("other_model", "warning", message, entry.record.line, fields)
 
