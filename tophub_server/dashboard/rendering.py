@@ -1,0 +1,80 @@
+"""A view's document as a page, or as the page's JSON twin."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jinja2
+import msgspec
+from fastapi import Request, Response
+from fastapi.responses import HTMLResponse
+
+from tophub_server import __version__
+from tophub_server.core.registry import DEFAULT_RELEASE
+from tophub_server.dashboard import links, plot, wording
+from tophub_server.dashboard.assets import asset_url
+from tophub_server.dashboard.site import site_of
+
+HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "private, no-cache",
+}
+REFRESH_SECONDS = 3
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("tophub_server.dashboard"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters.update(wording.FILTERS)
+_templates.globals.update(
+    links=links,
+    asset_url=asset_url,
+    cost_plot=plot.cost_plot,
+    server_version=__version__,
+    LAST_RELEASE=str(DEFAULT_RELEASE),
+)
+
+
+def wants_json(request: Request) -> bool:
+    return request.query_params.get("format") == "json"
+
+
+def respond(request: Request, template: str, document: Mapping[str, Any], **more: Any) -> Response:
+    """`more` is for the page alone. A page whose document is `pending` reloads itself."""
+    if wants_json(request):
+        return Response(msgspec.json.encode(document), 200, HEADERS, "application/json")
+    is_live = bool(document.get("pending")) and "paused" not in request.query_params
+    context = {"has_twin": True, "is_live": is_live, **document, **more}
+    response = render(request, template, context)
+    if is_live:
+        response.headers["refresh"] = str(REFRESH_SECONDS)
+    return response
+
+
+def render(
+    request: Request, template: str, context: Mapping[str, Any], status: int = 200
+) -> Response:
+    site = site_of(request)
+    is_closed = site.hub.settings.closed_reads
+    shared = {
+        "here": partial(links.changed, request.url),
+        "origin": str(request.base_url).rstrip("/"),
+        "is_closed": is_closed,
+        "signed_in": site.access.known(request.cookies.get(site.token_cookie)),
+        "has_twin": False,
+        "pending": False,
+    }
+    response = HTMLResponse(_templates.get_template(template).render(shared, **context), status)
+    response.headers.update(HEADERS)
+    if is_closed:
+        response.headers["cache-control"] = "no-store"
+    return response

@@ -1,0 +1,1 @@
+"""Read-only views for people. Each is a JSON document, which a dashboard page renders."""

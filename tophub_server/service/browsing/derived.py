@@ -1,0 +1,48 @@
+"""Values that are worked out from whole versions, without keeping a page waiting for them."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from tophub_server.service.caching import Cache
+
+Value = TypeVar("Value")
+
+PROMPT_RECORDS = 5000
+"""Work on up to this many records is done while the page waits."""
+
+log = logging.getLogger("tophub")
+
+
+class Derived(Generic[Value]):
+    def __init__(self, cache: Cache[Value]) -> None:
+        self._cache = cache
+        self._waiting: dict[Hashable, Callable[[], Value]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, records: int, make: Callable[[], Value]) -> Value | None:
+        """`None` until a value that takes many records has been made, in the background."""
+        if records <= PROMPT_RECORDS:
+            return self._cache.obtain(key, make)
+        with self._lock:
+            value = self._cache.get(key)
+            if value is None:
+                if not self._waiting:
+                    threading.Thread(target=self._work, name="derive", daemon=True).start()
+                self._waiting.setdefault(key, make)
+            return value
+
+    def _work(self) -> None:
+        """One value at a time, so that lookups share the interpreter with one thread at most."""
+        while True:
+            with self._lock:
+                key, make = next(iter(self._waiting.items()))
+            try:
+                self._cache.obtain(key, make)
+            except Exception:
+                log.exception("a version could not be read for the dashboard")
+            with self._lock:
+                del self._waiting[key]
+                if not self._waiting:
+                    return

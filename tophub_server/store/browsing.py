@@ -1,0 +1,39 @@
+"""Queries for browsing a version: they read its entries, and never the text of its records."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from sqlalchemy import select
+
+from tophub_server.core.verdicts import Verdict
+from tophub_server.store.contents import HELD, parameters
+from tophub_server.store.database import Connection
+from tophub_server.store.tables import entries, verdicts
+from tophub_server.store.versions import Content
+
+
+def lines_of(
+    connection: Connection, content: Content, groups: Collection[tuple[str, str]] | None = None
+) -> list[int]:
+    """The lines that hold a record, in order; with `groups`, of those templates and targets."""
+    query = select(entries.c.line).where(HELD).order_by(entries.c.line)
+    if groups is None:
+        return list(connection.scalars(query, parameters(content)))
+    # Filtered here, since a version may have more targets than a statement can have parameters.
+    query = query.add_columns(entries.c.template, entries.c.target)
+    rows = connection.execute(query, parameters(content))
+    return [line for line, template, target in rows if (template, target) in groups]
+
+
+def verdicts_by_line(connection: Connection, content: Content) -> dict[int, list[Verdict]]:
+    """Each validated record's verdicts, oldest first, without their reasons and metrics."""
+    query = (
+        select(entries.c.line, verdicts.c.verdict, verdicts.c.evidence, verdicts.c.engine)
+        .join_from(entries, verdicts, entries.c.digest == verdicts.c.digest)
+        .where(HELD)
+        .order_by(verdicts.c.id)
+    )
+    found = defaultdict(list)
+    for line, outcome, evidence, engine in connection.execute(query, parameters(content)):
+        found[line].append(Verdict(outcome, evidence, "", engine=engine))
+    return dict(found)
