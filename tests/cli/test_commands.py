@@ -76,6 +76,20 @@ def test_yank_retire_and_the_miss_list(server, tmp_path):
     assert transposed(77) in [[task["task_name"], *task["args"]] for task in tasks]
 
 
+def test_real_tvm_makes_a_tuning_task_of_a_miss(server, legacy_python, tmp_path):
+    server.lookup(None, TARGET, transposed(78))
+    server.cli("misses", "--limit", 10_000, "--tasks", tmp_path / "tasks")
+    [line] = [line for line in (tmp_path / "tasks").read_text().splitlines() if "78, 78" in line]
+    script = (
+        "import json, sys; from tvm import autotvm, topi; miss = json.loads(sys.argv[1]);"
+        "task = autotvm.task.create(miss['task_name'], miss['args'], miss['target']);"
+        "print(json.dumps(task.workload))"
+    )
+    assert json.loads(subprocess.check_output([legacy_python, "-c", script, line])) == transposed(
+        78
+    )
+
+
 def test_a_token_is_made_used_and_revoked(server, write):
     secret = server.cli("token", "create", "cli-bot", "--package", "cli-c").stdout.strip()
     as_bot = server.env | {"TOPHUB_TOKEN": secret}

@@ -62,10 +62,7 @@ def _options(
 def _register(name: str) -> None:
     """Module `cli.NAME` has a function NAME, or a Typer of that name for a group."""
     identifier = "import_" if name == "import" else name
-    try:
-        command = getattr(import_module(f"{__name__}.{identifier}"), identifier)
-    except ModuleNotFoundError:  # TEMP
-        return
+    command = getattr(import_module(f"{__name__}.{identifier}"), identifier)
     if isinstance(command, typer.Typer):
         app.add_typer(command, name=name)
     else:
