@@ -14,6 +14,8 @@ from tophub_server.core.targets import Target
 
 KIB = 1024
 CUDA_KINDS = ("cuda", "nvptx")
+_USUAL_REGISTERS = 64
+"""What a thread of the largest block has on a desktop GPU."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,11 +162,31 @@ def launch_faults(
     if "gpu" not in target.keys:
         return []
     launches = [Launch.from_json(kernel) for kernel in (metrics or {}).get("kernels", ())]
-    if not launches:
-        try:
-            planned = planned_launch(signature, config)
-        except UnusableConfig:
-            return []
-        launches = [planned] if planned else []
+    if not launches and (planned := _planned(signature, config)):
+        launches = [planned]
     device = device_of(target)
     return [fault for launch in launches for fault in exceeded_limits(launch, device)]
+
+
+def register_warning(signature: Signature, config: Config, target: Target) -> str | None:
+    """A caution for a record from another GPU, if this one leaves its threads few registers.
+
+    Only the compiler knows how many a kernel takes, so this is for records without a verdict.
+    """
+    device, launch = device_of(target), _planned(signature, config)
+    if launch is None or device.registers is None:
+        return None
+    each = device.registers // block_registers(launch.threads, 8) * 8
+    if not 0 < each < _USUAL_REGISTERS:
+        return None
+    return (
+        f"{device.name} leaves each of its {launch.threads:,} threads only {each} registers, "
+        "which many kernels exceed; validate the record to have them counted"
+    )
+
+
+def _planned(signature: Signature, config: Config) -> Launch | None:
+    try:
+        return planned_launch(signature, config)
+    except UnusableConfig:
+        return None

@@ -142,7 +142,8 @@ def _seconds(calls: Sequence[_Call], runs: int, events: Sequence[Any]) -> float:
 
 def _capability(handle: Any, part: str) -> int:
     name = f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"
-    return int(_call("cuDeviceGetAttribute", _driver().CUdevice_attribute[name], handle))
+    attribute = getattr(_driver().CUdevice_attribute, name)
+    return int(_call("cuDeviceGetAttribute", attribute, handle))
 
 
 @cache

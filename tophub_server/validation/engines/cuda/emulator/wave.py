@@ -4,6 +4,7 @@ A value that differs among threads is an array with a row for each thread of a b
 for each block. An axis along which it does not vary has length 1.
 """
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -76,7 +77,8 @@ class Wave:
         threads = kind == "threadIdx"
         numbers = self.threads if threads else self.blocks
         extents = self.launch.block if threads else self.launch.grid
-        return np.unravel_index(numbers, extents, order="F")["xyz".index(axis)]
+        position = "xyz".index(axis)
+        return numbers // math.prod(extents[:position]) % extents[position]
 
     def thread_name(self, thread: int) -> str:
         return f"thread {_coordinates(thread, self.launch.block)}"
