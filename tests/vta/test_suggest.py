@@ -91,7 +91,12 @@ def test_a_padded_image_of_one_column_gets_the_two_channel_blocks_that_its_load_
 
 @pytest.mark.parametrize(
     "case",
-    [conv(720, 720, 720_720, 1), conv(64, 64, (1080, 1920), 3, 1, 1), dense(720_720, 5040, 5040)],
+    [
+        conv(720, 720, 720_720, 1),
+        conv(64, 64, (1080, 1920), 3, 1, 1),
+        conv(720, 720, 720, 1, 1, 15),
+        dense(720_720, 5040, 5040),
+    ],
 )
 def test_a_huge_shape_with_many_divisors_gets_a_legal_config(case):
     assert not any(plan_faults(plan_of(suggested(case))))

@@ -1,10 +1,12 @@
 """A fault: one rule of TVM's VTA stack that a config breaks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Effect = Literal["refused", "wrong"]
 
+_EFFECTS = {"refused": "refuses this", "wrong": "runs this, but can be silently wrong"}
 # Another build of the hardware could lift these.
 _HARDWARE_RULES = frozenset(
     {
@@ -33,7 +35,10 @@ class Fault:
         return self.rule in _HARDWARE_RULES
 
     def __str__(self) -> str:
-        what = (
-            "refuses this" if self.effect == "refused" else "runs this, but can be silently wrong"
-        )
-        return f"TVM's VTA stack {what}: {self.message} ({self.rule})"
+        return explain([self])
+
+
+def explain(faults: Sequence[Fault]) -> str:
+    """One sentence about one or more faults of the same effect."""
+    causes = "; ".join(f"{fault.message} ({fault.rule})" for fault in faults)
+    return f"TVM's VTA stack {_EFFECTS[faults[0].effect]}: {causes}"

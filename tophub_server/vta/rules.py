@@ -160,7 +160,7 @@ def _stores(plan: Plan) -> Iterator[Fault]:
         yield Fault(
             "store_not_2d",
             f"the output tile of {_describe(plan.out_spans)} needs three strides, and a store has "
-            "two; it must be as wide or as high as the output, or one block deep",
+            "two, so it must be as wide or as high as the output, or one block deep",
         )
 
 
@@ -195,7 +195,10 @@ def _tile_of_padding(unit: str, axis: Axis, tile: int) -> Iterator[Fault]:
     if axis.padding < window:
         return
     lies = f"an input tile lies wholly in the padding ({unit}: {window:,} of {axis.padding:,})"
-    if axis.padding > window or window <= tile * axis.stride:
+    # If the last tile is one and overlaps no other, TVM simplifies the test for padding into a
+    # test of the tile's number, which it then cannot read as a pad.
+    simplified = window == 1 or axis.pad_after == window <= tile * axis.stride
+    if axis.padding > window or simplified:
         yield Fault("padding_pattern", f"{lies}, and no load can express that")
     elif unit == "columns":
         yield Fault("empty_load", f"{lies}, and VTA skips a load of no columns", "wrong")
@@ -209,7 +212,7 @@ def _dense_blocks(plan: Plan) -> Iterator[Fault]:
         yield Fault(
             "gemm_shape",
             f"the dense template puts {blocks:,} output blocks into one GEMM step, which takes "
-            "one; tile_co must be 1, and threads need exactly one output block each",
+            "one, so tile_co must be 1, and threads need exactly one output block each",
         )
 
 
@@ -263,7 +266,7 @@ def _hazards(plan: Plan) -> Iterator[Fault]:
             yield Fault(
                 "uop_hazard",
                 f"successive micro-ops write one accumulator entry at a distance of {distance}, "
-                f"and the pipeline needs {_HAZARD_DISTANCE}; {remedy} must be at least "
+                f"and the pipeline needs {_HAZARD_DISTANCE}, so {remedy} must be at least "
                 f"{_HAZARD_DISTANCE}",
             )
             return
@@ -279,7 +282,7 @@ def _uops(plan: Plan) -> Iterator[Fault]:
     else:
         yield Fault(
             "uop_eviction",
-            f"the kernels have {plan.uops:,} micro-ops in all, and {depth:,} fit; the runtime "
+            f"the kernels have {plan.uops:,} micro-ops in all, and {depth:,} fit, so the runtime "
             "loses those that it evicts",
         )
 

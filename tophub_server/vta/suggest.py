@@ -13,7 +13,7 @@ from tophub_server.core.suggest import Suggestion
 from tophub_server.core.targets import Target
 from tophub_server.vta.faults import Fault
 from tophub_server.vta.hardware import Hardware, from_model
-from tophub_server.vta.layer import TEMPLATES, Layer, NotPacked, Tiling
+from tophub_server.vta.layer import TEMPLATES, Axis, Layer, NotPacked, Tiling
 from tophub_server.vta.plan import Plan
 from tophub_server.vta.rules import layer_faults, plan_faults
 
@@ -71,8 +71,8 @@ def _candidates(
         if layer.outputs % oc_nthread or layer.rows.out % h_nthread:
             continue
         heights, widths, blocks = _thinned(
-            _factors(layer.rows.out // h_nthread, hardware.acc_depth),
-            _factors(layer.columns.out, hardware.acc_depth),
+            _sides(layer.rows, h_nthread, hardware),
+            _sides(layer.columns, 1, hardware),
             _factors(layer.outputs // oc_nthread, hardware.wgt_depth),
         )
         for h, w, ci in product(heights, widths, shallow):
@@ -82,6 +82,12 @@ def _candidates(
                     break
                 if plan.out_transfer:
                     yield plan
+
+
+def _sides(axis: Axis, threads: int, hardware: Hardware) -> list[int]:
+    """Tile heights or widths. No load can take a window that is shorter than its padding."""
+    factors = _factors(axis.out // threads, hardware.acc_depth)
+    return [factor for factor in factors if axis.window(factor) >= axis.padding]
 
 
 def _factors(extent: int, limit: int) -> list[int]:
@@ -123,7 +129,7 @@ def _basis(plan: Plan) -> str:
     threads = "uses two virtual threads" if plan.threads > 1 else "can use no virtual threads"
     versus = f", where TVM's default moves {default.bytes_moved:,}" if _is_legal(default) else ""
     return (
-        f"Not measured: the legal config that a cost model ranks first on "
+        f"The legal config that a cost model ranks first on "
         f"{_describe(plan.hardware)}. It {threads} and moves {plan.bytes_moved:,} bytes{versus}."
     )
 

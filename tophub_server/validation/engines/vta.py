@@ -12,7 +12,7 @@ from tophub_server.validation.case import Case
 from tophub_server.validation.compare import compare
 from tophub_server.validation.references import Array, convolve, multiply
 from tophub_server.vta import host
-from tophub_server.vta.faults import Fault
+from tophub_server.vta.faults import Fault, explain
 from tophub_server.vta.hardware import Hardware, from_config, from_model
 from tophub_server.vta.layer import TEMPLATES, Layer, Tiling
 from tophub_server.vta.listing import listing
@@ -76,7 +76,7 @@ def _judge(case: Case, hardware: Hardware) -> Verdict:
     verdict = run(program, layer, case.options.seed)
     if faults:
         # The run decides: the excess of a rounded tile does no harm where it sums only zeros.
-        verdict = replace(verdict, reason="; ".join([verdict.reason, *map(str, faults)]))
+        verdict = replace(verdict, reason=f"{verdict.reason}; {explain(faults)}")
         verdict.metrics["rules"] = [fault.rule for fault in faults]
     if case.options.listing:
         verdict.metrics["listing"] = listing(program)
@@ -90,7 +90,7 @@ def _refused(faults: list[Fault], hardware: Hardware) -> Verdict:
         reason = f"name the hardware in the model or a vta_config.json: {faults[0].message}"
         return Verdict("unsupported", None, reason)
     rules = {"rules": [fault.rule for fault in sure]}
-    return Verdict("illegal", "static", "; ".join(map(str, sure)), rules)
+    return Verdict("illegal", "static", explain(sure), rules)
 
 
 def _check_limits(plan: Plan) -> None:
