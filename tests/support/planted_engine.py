@@ -46,7 +46,7 @@ def validate(case):
     from tophub_server.core.verdicts import Verdict
     from tophub_server.validation.stage import running
 
-    fault = case.record.config["planted"]
+    fault = "none" if case.module else case.record.config["planted"]
     with (FOLDER / "runs").open("a") as runs:
         print(os.getpid(), fault, file=runs)
     IN_ENGINE.get(fault, int)()
@@ -62,6 +62,7 @@ def validate(case):
     return Verdict("correct", "host", "planted", metrics)
 
 
-engine = types.ModuleType("tophub_server.validation.engines.cpu")
-engine.validate = validate
-sys.modules[engine.__name__] = engine
+for name in ("cpu", "meta_schedule"):
+    engine = types.ModuleType(f"tophub_server.validation.engines.{name}")
+    engine.validate = validate
+    sys.modules[engine.__name__] = engine

@@ -1,14 +1,14 @@
 """Small records for the runner, and an engine with planted faults that stands in for `cpu`."""
 
 import json
-import os
-import time
 from pathlib import Path
 
 import psutil
 
+from tests.support.servers import wait_until
 from tophub_server.formats.autotvm import decode
 
+ARM = "llvm -device=arm_cpu -model=rk3399 -mtriple=aarch64-linux-gnu -mattr=+neon"
 VTA = "ext_dev -device=vta -keys=cpu -model=pynq_1x16_i8w8a32_15_15_18_17"
 
 
@@ -39,7 +39,7 @@ TRANSPOSED_KNOBS = [
 ]
 
 
-def cpu_line(fault="none", size=4, target="llvm -keys=arm_cpu,cpu -mcpu=cortex-a53", **result):
+def cpu_line(fault="none", size=4, target=ARM, **result):
     """A sound record. Only a planted engine or template reads its extra knob."""
     knobs = [*TRANSPOSED_KNOBS, ["planted", "ot", fault]]
     return log_line(target, transposed_key(size), knobs, **result)
@@ -65,11 +65,14 @@ def records(*lines):
     return [decode(line.strip(), number) for number, line in enumerate(lines, 1)]
 
 
-def plant_engine(folder):
-    """The environment under which every child has `planted_engine` as its CPU engine."""
+def planted_engine(tmp_path, monkeypatch):
+    """A fixture: every child gets the planted engine for CPU records. Gives the engine's folder."""
+    folder = tmp_path / "planted"
+    folder.mkdir()
     source = Path(__file__).with_name("planted_engine.py")
     (folder / "sitecustomize.py").write_text(source.read_text())
-    return {"PYTHONPATH": str(folder)}
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    return folder
 
 
 def runs(folder):
@@ -86,15 +89,13 @@ def is_gone(pid):
         return True
 
 
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return result
+def start_job(api, **parameters):
+    """Validate the first version of the package `team`. Gives the address to poll."""
+    response = api.http.post("/v1/packages/team/versions/v0.01/validations", params=parameters)
+    assert response.status_code == 202, response.text
+    return response.headers["Location"]
 
 
-def environment(**variables):
-    """This process's, without the developer's own TOPHUB_ settings."""
-    inherited = {name: v for name, v in os.environ.items() if not name.startswith("TOPHUB_")}
-    return inherited | {name: str(value) for name, value in variables.items()}
+def finished(api, url):
+    wait_until(lambda: api.get(url).json()["status"] == "done", "the job to finish")
+    return api.get(url).json()

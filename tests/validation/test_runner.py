@@ -4,14 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.servers import clean_environment, wait_until
 from tests.support.validating import (
     TRANSPOSED_KNOBS,
     cpu_line,
-    environment,
-    eventually,
     is_gone,
     log_line,
-    plant_engine,
+    planted_engine,
     records,
     runs,
     transposed_key,
@@ -22,11 +21,7 @@ from tophub_server.core.standing import refutes
 from tophub_server.validation.case import Options
 from tophub_server.validation.runner import Runner, Settings, Stopped
 
-
-@pytest.fixture
-def planted(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", plant_engine(tmp_path)["PYTHONPATH"])
-    return tmp_path
+planted = pytest.fixture(planted_engine)
 
 
 def validate(*lines, jobs=1, **settings):
@@ -51,7 +46,7 @@ def test_one_warm_child_takes_record_after_record(planted):
 def test_records_run_side_by_side(planted):
     with Runner(Settings(jobs=2)) as runner, ThreadPoolExecutor() as threads:
         both = threads.submit(runner.validate, records(cpu_line("gated", 4), cpu_line("gated", 6)))
-        eventually(lambda: len({pid for pid, _ in runs(planted)}) == 2)
+        wait_until(lambda: len({pid for pid, _ in runs(planted)}) == 2, "two children")
         (planted / "gate").touch()
         assert outcomes(both.result()) == [CORRECT] * 2
 
@@ -103,7 +98,7 @@ def test_what_a_kernel_prints_cannot_pass_for_a_reply(planted):
 
 
 def test_identical_work_is_done_once_and_each_record_keeps_its_own_remarks(planted):
-    respelled = "llvm  -mcpu=cortex-a53 -keys=arm_cpu,cpu"
+    respelled = "llvm -mattr=+neon -model=rk3399 -device=arm_cpu -target=aarch64-linux-gnu"
     lines = cpu_line(), cpu_line(cost=0.5, target=respelled), cpu_line(error_no=4), cpu_line("b")
     seen = []
     with Runner(Settings(jobs=1)) as runner:
@@ -141,7 +136,7 @@ def test_closing_the_runner_ends_the_work_in_hand_without_a_verdict(planted):
     with ThreadPoolExecutor() as threads:
         with Runner(Settings(jobs=1)) as runner:
             work = threads.submit(runner.validate, records(cpu_line("gated"), cpu_line(size=6)))
-            [(pid, _)] = eventually(lambda: runs(planted))
+            [(pid, _)] = wait_until(lambda: runs(planted), "the kernel")
         assert isinstance(work.exception(), Stopped)
     assert is_gone(pid)
 
@@ -155,13 +150,15 @@ def test_children_and_their_files_go_with_a_parent_that_is_killed(planted):
         "from tophub_server.validation.runner import Runner;"
         "assert 'tvm' not in sys.modules; Runner().validate(read_file(sys.argv[1]).records)"
     )
-    parent = subprocess.Popen([sys.executable, "-c", program, log], env=environment(TMPDIR=scratch))
+    parent = subprocess.Popen(
+        [sys.executable, "-c", program, log], env=clean_environment(TMPDIR=str(scratch))
+    )
     try:
-        [(pid, _)] = eventually(lambda: runs(planted))
+        [(pid, _)] = wait_until(lambda: runs(planted), "the kernel")
     finally:
         parent.kill()
         parent.wait()
-    eventually(lambda: is_gone(pid))
+    wait_until(lambda: is_gone(pid), "the child to end")
     assert not list(scratch.iterdir())
 
 

@@ -5,6 +5,7 @@ the database. So a message that is lost or repeated does no harm, and Redis need
 """
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from tophub_server.service.errors import Unavailable
 from tophub_server.service.hub import Hub
 from tophub_server.service.jobs_worker import Worker
 
+_REDIS_URL = re.compile(r"rediss?://(.*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?.*)?")
 _TASK = "tophub.validate"
 _MOST_MESSAGES = 500
 """In one queue. More are sent as these are taken."""
@@ -30,7 +32,7 @@ def queue_name(backend: str) -> str:
 
 
 def celery_app(broker: str) -> Celery:
-    if not broker.startswith(("redis://", "rediss://", "redis+socket://")):
+    if not _REDIS_URL.fullmatch(broker):
         raise BadInput("TOPHUB_BROKER must be a Redis URL, such as redis://127.0.0.1:6379/0")
     app = Celery("tophub", broker=broker, set_as_current=False)
     app.conf.update(

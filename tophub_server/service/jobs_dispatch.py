@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from types import ModuleType
 
 from tophub_server.core.errors import BadInput
+from tophub_server.service.chores import repeating
 from tophub_server.service.hub import Hub
-from tophub_server.service.jobs_worker import own_pool, repeating
+from tophub_server.service.jobs_worker import own_pool
 from tophub_server.service.settings import Settings
 from tophub_server.store import jobs
 from tophub_server.validation.triage import BACKENDS

@@ -1,11 +1,9 @@
 """Does the tasks of validation jobs, in a server's own pool or in `tophub worker`."""
 
-import logging
 import socket
-import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -13,9 +11,10 @@ from tophub_server.core.records import Record
 from tophub_server.core.verdicts import Engine, Verdict
 from tophub_server.formats import meta_schedule
 from tophub_server.formats.log import decode_stored
+from tophub_server.service.chores import repeating
 from tophub_server.service.hub import Hub
 from tophub_server.store import contents, jobs, verdicts
-from tophub_server.store.database import Connection, StorageError
+from tophub_server.store.database import Connection
 from tophub_server.store.jobs import Lease
 from tophub_server.validation import runner
 from tophub_server.validation.case import Options
@@ -25,8 +24,6 @@ MAX_ATTEMPTS = 3
 """A task that has taken down this many workers is not given to another."""
 _IDLE_SECONDS = 60
 _POLL_SECONDS = 0.25
-
-log = logging.getLogger("tophub")
 
 
 class Worker:
@@ -154,34 +151,6 @@ def own_pool(hub: Hub) -> Iterator[None]:
 
     with repeating(drain, _POLL_SECONDS, threads=worker.slots), worker.running():
         yield
-
-
-@contextmanager
-def repeating(chore: Callable[[], object], seconds: float, threads: int = 1) -> Iterator[None]:
-    """Do a chore again and again in the background. A spell of failures is logged once."""
-    stop = threading.Event()
-
-    def repeat() -> None:
-        failing = False
-        while not stop.wait(seconds):
-            try:
-                chore()
-            except Exception as error:
-                if not failing:
-                    log.warning("%s", error, exc_info=not isinstance(error, StorageError))
-                failing = True
-            else:
-                failing = False
-
-    started = [threading.Thread(target=repeat, daemon=True) for _ in range(threads)]
-    for thread in started:
-        thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        for thread in started:
-            thread.join()
 
 
 def _runner(hub: Hub, python: str | None) -> runner.Runner:

@@ -79,7 +79,7 @@ def recent(connection: Connection, limit: int, offset: int) -> tuple[list[Job], 
 def progress(connection: Connection, job_id: str) -> dict[State, int]:
     """How many of a job's records are in each state."""
     query = select(tasks.c.state, func.sum(tasks.c.size)).where(tasks.c.job_id == job_id)
-    counts = dict(connection.execute(query.group_by(tasks.c.state)).tuples().all())
+    counts = {row[0]: row[1] for row in connection.execute(query.group_by(tasks.c.state))}
     states: tuple[State, ...] = ("queued", "running", "done")
     return {state: int(counts.get(state, 0)) for state in states}
 

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import validating
 from tests.support.validating import (
+    ARM,
     TRANSPOSED_KNOBS,
     cpu_line,
     log_line,
@@ -24,8 +25,6 @@ from tophub_server.formats.log import read_file
 from tophub_server.validation import legacy_child
 from tophub_server.validation.case import Options
 from tophub_server.validation.runner import Runner, Settings
-
-ARM = "llvm -device=arm_cpu -model=rk3399 -mtriple=aarch64-linux-gnu -mattr=+neon"
 
 
 def legacy_runner(python, timeout=300, **options):
@@ -53,7 +52,7 @@ def planted_python(legacy_python, tmp_path_factory):
 
 
 def test_a_record_for_another_processor_is_built_for_this_one_run_and_timed(runner):
-    verdict = judge(runner, cpu_line(target=ARM))
+    verdict = judge(runner, cpu_line())
     assert (verdict.verdict, verdict.evidence) == ("correct", "host")
     assert (verdict.engine, verdict.tvm_version) == ("legacy", "0.19.0")
     assert 0 < verdict.metrics["max_error"] < 1e-5
@@ -191,7 +190,7 @@ def test_an_interpreter_without_such_a_tvm_is_unsupported(python, words):
     ],
 )
 def test_a_fault_planted_in_tvms_template_refutes_the_record(planted_python, fault, outcome, words):
-    [record] = records(cpu_line(fault, target=ARM))
+    [record] = records(cpu_line(fault))
     with legacy_runner(planted_python) as runner:
         [verdict] = runner.validate([record])
     assert (verdict.verdict, verdict.evidence) == (outcome, "host")
@@ -201,7 +200,7 @@ def test_a_fault_planted_in_tvms_template_refutes_the_record(planted_python, fau
 
 def test_a_kernel_that_loops_forever_times_out(planted_python):
     with legacy_runner(planted_python, timeout=20) as runner:
-        verdict = judge(runner, cpu_line("endless", target=ARM))
+        verdict = judge(runner, cpu_line("endless"))
     assert (verdict.verdict, verdict.evidence) == ("timeout", None)
     assert "while the kernel ran" in verdict.reason
 
@@ -215,7 +214,7 @@ def test_a_record_runs_on_an_rpc_server(legacy_python):
     with subprocess.Popen([legacy_python, "-c", program], **pipes) as server:
         address = f"127.0.0.1:{int(server.stdout.readline())}"
         with legacy_runner(legacy_python, rpc=address) as runner:
-            verdicts = runner.validate(records(cpu_line(target=ARM), cpu_line(size=8, target=ARM)))
+            verdicts = runner.validate(records(cpu_line(), cpu_line(size=8)))
     for verdict in verdicts:
         assert (verdict.verdict, verdict.evidence) == ("correct", "host"), verdict.reason
         assert address in verdict.device
