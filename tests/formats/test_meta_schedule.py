@@ -82,11 +82,20 @@ def test_concatenated_databases_keep_each_record_with_its_own_workload():
         ]
 
 
-@pytest.mark.parametrize("broken", [workload("2")[:30] + b"\n", b"garbage\n", b'["2","AAAA"]\n'])
+@pytest.mark.parametrize("broken", [workload("2")[:30] + b"\n", b'["2","AAAA"]\n'])
 def test_a_broken_workload_costs_only_its_own_records(broken):
     database = read(workload("1"), broken, workload("3"), trial(0), trial(1), trial(2))
     assert [record.key[1] for record in database.records] == ["1", "3"]
     assert "workload 1, which cannot be read" in database.findings[-1].message
+
+
+@pytest.mark.parametrize("third", [[], [workload("3")]], ids=["in place of one", "besides"])
+def test_a_stray_line_never_moves_a_record_to_another_workload(third):
+    database = read(
+        workload("1"), b"// note\n", workload("2"), *third, trial(0), trial(1), trial(2)
+    )
+    assert [record.key[1] for record in database.records] == ["1"]
+    assert "a stray line" in database.findings[-1].message
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ class Reader:
         self.line = 0
         """Where the line fed last stands in its own file."""
         self._workloads: list[_Workload | None] = []
+        self._countable: int | None = None
         self._in_records = False
         self._workload_lines = 0
         self._last_line = 0
@@ -80,15 +81,16 @@ class Reader:
             return None
         if self._in_records or _RECORD_START.match(text):
             return self._feed_record(text, line)
-        # Records point to workloads by position, so a broken one keeps its place.
-        self._workloads.append(None)
+        # Records point to workloads by position, and this line may or may not have been one.
+        if self._countable is None:
+            self._countable = len(self._workloads)
         self.line = line
         load(text)
         raise BadInput("neither a MetaSchedule workload nor a tuning record")
 
     def _feed_workload(self, text: bytes, line: int) -> None:
         if self._in_records:
-            self._workloads, self._in_records = [], False
+            self._workloads, self._countable, self._in_records = [], None, False
         self._workload_lines += line - self._last_line
         self._last_line, self.line = line, self._workload_lines
         self._workloads.append(None)
@@ -105,6 +107,11 @@ class Reader:
         index, trial = _parse(text, tuple[int, msgspec.Raw], "tuning record")
         if not self._workloads:
             raise BadInput(f"a tuning record needs the lines of {WORKLOAD_FILE} before it")
+        if self._countable is not None and index >= self._countable:
+            raise BadInput(
+                f"the record points to workload {index}, "
+                f"but a stray line in {WORKLOAD_FILE} leaves it unclear which that is"
+            )
         if not 0 <= index < len(self._workloads):
             raise BadInput(
                 f"the record points to workload {index}, "
