@@ -1,0 +1,1 @@
+"""What a compiler imports: one package for AutoTVM, one for MetaSchedule."""
