@@ -1,20 +1,13 @@
 import pytest
 
 from tests.support.client_logs import new_package, trial
-from tests.support.faulty import Faulty
+from tests.support.faulty import proxy as proxy
 from tophub_server.client import transport
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(transport, "FIRST_PAUSE", 0.001)
-
-
-@pytest.fixture
-def proxy(server):
-    """The live server, until a test sets a fault."""
-    with Faulty(server) as running:
-        yield running
 
 
 @pytest.fixture

@@ -52,6 +52,16 @@ def test_a_refused_piece_is_kept_aside_and_holds_up_no_other(spool, caplog):
     assert str(refused) in caplog.text
 
 
+def test_a_log_that_is_refused_throughout_costs_a_bounded_number_of_requests(spool, proxy):
+    waiting, pieces = spool("team"), [trial(size) for size in range(100)]
+    for piece in pieces:
+        waiting.add(piece)
+    proxy.fault = reply(422)
+    assert (waiting.send(), len(waiting), len(proxy.requests)) == (None, 0, 63)
+    kept = sorted((waiting.folder / "refused").iterdir())
+    assert b"".join(path.read_bytes() for path in kept) == b"".join(pieces)
+
+
 def test_pieces_go_only_to_their_own_package_and_model(spool, proxy):
     name = new_package()
     spool(name, model="board").add(trial(1))

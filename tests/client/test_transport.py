@@ -1,12 +1,22 @@
 import gzip
 import io
 import pickle
+import shutil
+import ssl
+import subprocess
 
 import pytest
 
 from tests.support.faulty import HANG, HANG_UP, Faulty, reply
 from tests.support.servers import Server, free_port
-from tophub_server.client import Client, ServerError, TopHubError, Unreachable, transport
+from tophub_server.client import (
+    Client,
+    ServerError,
+    TopHubError,
+    Unreachable,
+    connections,
+    transport,
+)
 from tophub_server.client.transport import Transport
 
 LARGE = b"#" * (32 << 20)
@@ -95,6 +105,35 @@ def test_a_local_server_is_not_reached_through_a_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "")
     with Faulty(script=[reply(200, [1])]) as faulty:
         assert connect(faulty).json("GET", "/") == [1]
+
+
+def test_any_other_server_is_reached_through_the_environments_proxy(monkeypatch):
+    monkeypatch.setattr(connections, "_LOOPBACK", ())
+    monkeypatch.setenv("no_proxy", "")
+    with Faulty() as far, Faulty(script=[reply(200, [1])]) as near:
+        monkeypatch.setenv("http_proxy", near.url)
+        assert connect(far).json("GET", "/route") == [1]
+    assert [request.path for request in near.requests] == [f"{far.url}/route"]
+
+
+@pytest.mark.skipif(shutil.which("openssl") is None, reason="openssl is not installed")
+def test_https_checks_the_certificate_and_hears_an_early_refusal(tmp_path, monkeypatch):
+    make = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key "
+        "-out certificate -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
+    faulty = Faulty(script=[reply(403)], reads_bodies=False)
+    faulty.socket = tls.wrap_socket(faulty.socket, server_side=True)
+    url = faulty.url.replace("http:", "https:")
+    with faulty:
+        with pytest.raises(Unreachable, match="certificate"):
+            Client(url, cache=False).version("team")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate"))
+        with pytest.raises(ServerError, match="403"):
+            Client(url, cache=False).upload("team", LARGE)
 
 
 def test_an_answer_that_comes_before_the_body_is_sent_is_the_error():

@@ -7,6 +7,7 @@ from http.client import parse_headers
 from typing import NamedTuple
 
 import httpx
+import pytest
 
 
 class Request(NamedTuple):
@@ -80,3 +81,10 @@ class _Handler(socketserver.StreamRequestHandler):
             self.server.closing.wait()
         else:
             self.wfile.write(answer)
+
+
+@pytest.fixture
+def proxy(server):
+    """The live server, until a test sets a fault."""
+    with Faulty(server) as running:
+        yield running

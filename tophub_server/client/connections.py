@@ -8,6 +8,7 @@ import io
 import ssl
 import urllib.request
 import zlib
+from functools import cached_property
 from typing import IO, Any
 
 from tophub_server.client.errors import Unreachable
@@ -41,11 +42,16 @@ class _SecureConnection(_Connection, http.client.HTTPSConnection):
 
 
 class _Handler(urllib.request.AbstractHTTPHandler):
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        """Loading the trusted certificates takes longer than a lookup does."""
+        return ssl.create_default_context()
+
     def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
         return self.do_open(_Connection, request)
 
     def https_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        return self.do_open(_SecureConnection, request)
+        return self.do_open(_SecureConnection, request, context=self._tls)
 
     http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
 

@@ -9,7 +9,7 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tophub_server.client.api import Client
 from tophub_server.client.errors import ServerError, TopHubError
@@ -18,9 +18,16 @@ from tophub_server.client.outage import Outage
 
 UPLOAD_TIMEOUT = 60.0
 """A tuner waits for its uploads. One that takes longer is sent again, which does no harm."""
+MAX_HALVINGS = 5
+"""Of a refused log. If every piece is at fault, it costs 63 requests to find that out."""
 _REFUSALS = (413, 422)
 
 logger = logging.getLogger("tophub_server.client")
+
+
+class _Piece(NamedTuple):
+    name: str
+    content: bytes
 
 
 class Spool:
@@ -76,7 +83,7 @@ class Spool:
         """
         try:
             with self._outage.guard(insist=insist):
-                return self._upload(self._read())
+                return self._upload(self._read(), MAX_HALVINGS)
         except TopHubError as error:
             logger.warning(
                 "Trials for %s wait in %s and go with the next upload: %s",
@@ -92,25 +99,26 @@ class Spool:
             saved = [path.name for path in self.folder.glob("*.log")]
         return sorted([*saved, *self._unsaved])
 
-    def _read(self) -> list[tuple[str, bytes]]:
+    def _read(self) -> list[_Piece]:
         pieces = []
         for name in self._names():
             try:
-                pieces.append((name, self._unsaved.get(name) or (self.folder / name).read_bytes()))
+                content = self._unsaved.get(name) or (self.folder / name).read_bytes()
+                pieces.append(_Piece(name, content))
             except FileNotFoundError:
                 continue  # Another process has sent it.
             except OSError as error:
                 logger.warning("Some spooled trials cannot be read: %s", error)
         return pieces
 
-    def _upload(self, pieces: list[tuple[str, bytes]]) -> dict[str, Any] | None:
-        """A refused log is halved until the fault is alone, so that it holds up nothing else."""
+    def _upload(self, pieces: list[_Piece], halvings: int) -> dict[str, Any] | None:
+        """A refused log is halved, so that one bad piece does not hold up the rest."""
         if not pieces:
             return None
         try:
             version = self._client.upload(
                 self._package,
-                b"".join(content for _, content in pieces),
+                _joined(pieces),
                 message=self._message,
                 model=self._model,
                 timeout=UPLOAD_TIMEOUT,
@@ -118,28 +126,32 @@ class Spool:
         except ServerError as error:
             if error.status not in _REFUSALS:
                 raise
-            if len(pieces) == 1:
-                self._set_aside(*pieces[0], error)
+            if len(pieces) == 1 or halvings == 0:
+                self._set_aside(pieces, error)
                 return None
             half = len(pieces) // 2
-            first = self._upload(pieces[:half])
-            return self._upload(pieces[half:]) or first
-        for name, _ in pieces:
-            self._drop(name)
+            first = self._upload(pieces[:half], halvings - 1)
+            return self._upload(pieces[half:], halvings - 1) or first
+        self._drop(pieces)
         return version
 
-    def _set_aside(self, name: str, content: bytes, error: ServerError) -> None:
-        path = self.folder / "refused" / name
+    def _set_aside(self, pieces: list[_Piece], error: ServerError) -> None:
+        path = self.folder / "refused" / pieces[0].name
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(path, content)
+            replace_file(path, _joined(pieces))
         except OSError:
             logger.warning("The server refused some trials for %s: %s", self._package, error)
         else:
-            self._drop(name)
+            self._drop(pieces)
             logger.warning("The server refused the trials in %s: %s", path, error)
 
-    def _drop(self, name: str) -> None:
-        self._unsaved.pop(name, None)
-        with suppress(OSError):
-            (self.folder / name).unlink()
+    def _drop(self, pieces: list[_Piece]) -> None:
+        for piece in pieces:
+            self._unsaved.pop(piece.name, None)
+            with suppress(OSError):
+                (self.folder / piece.name).unlink()
+
+
+def _joined(pieces: list[_Piece]) -> bytes:
+    return b"".join(piece.content for piece in pieces)

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from tests.support.client_layers import DENSE, X86, dense
+from tests.support.client_logs import new_package
+from tests.support.faulty import HANG_UP
+from tests.support.servers import Server
+
+
+@pytest.fixture
+def lock(tmp_path):
+    return tmp_path / "tophub.lock"
+
+
+@pytest.fixture
+def package(server):
+    name = new_package()
+    server.upload(name, dense(tile=4)).raise_for_status()
+    return name
+
+
+@pytest.fixture
+def build(tvm019, client, package, lock):
+    usual = {"client": client, "package": package, "lock": lock, **DENSE}
+    return lambda **options: tvm019("build", **usual | options)
+
+
+def test_a_locked_build_is_repeated_after_the_package_moves_on(build, server, package, lock):
+    first, written = build(), lock.read_bytes()
+    version = server.get(f"/v1/packages/{package}/versions/v0.01").json()
+    pinned = json.loads(written)["versions"][package]
+    assert pinned == {"version": "v0.01", "sha256": version["sha256"]}
+    server.upload(package, dense(cost=0.1, tile=8)).raise_for_status()
+    assert build()["value"] == first["value"] != build(lock=None)["value"]
+    assert lock.read_bytes() == written
+
+
+def test_without_a_package_the_lock_pins_what_the_server_searches(build, client, tmp_path, lock):
+    with Server(tmp_path / "server", "--no-starter", fallback_packages="team") as own:
+        own.upload("llvm", dense(tile=4)).raise_for_status()
+        own.upload("team", dense("dense_pack.x86", cost=0.01)).raise_for_status()
+        options = {"client": client | {"url": own.url}, "package": None}
+        first = build(**options)
+        own.upload("llvm", dense(cost=0.1, tile=8)).raise_for_status()
+        assert build(**options)["value"] == first["value"]
+    assert first["outcomes"][0]["source"] == "llvm@v0.01 line 1"
+    assert sorted(json.loads(lock.read_text())["versions"]) == ["llvm", "team"]
+
+
+def test_a_new_target_gets_the_versions_that_are_pinned(build, server, package):
+    build()
+    server.upload(package, dense(cost=0.1, tile=8)).raise_for_status()
+    (outcome,) = build(target=f"{X86} -mcpu=haswell")["outcomes"]
+    assert outcome["source"] == f"{package}@v0.01 line 1"
+
+
+def test_other_content_under_the_pinned_name_is_refused(build, package, lock):
+    build()
+    document = json.loads(lock.read_text())
+    document["versions"][package]["sha256"] = "0" * 64
+    lock.write_text(json.dumps(document))
+    assert f"{package}@v0.01 has the hash" in build()["error"]
+
+
+def test_a_record_retired_since_fails_the_build_with_the_reason(build, server, package):
+    server.upload(package, dense(cost=0.1, tile=8)).raise_for_status()
+    build()
+    route = f"/v1/packages/{package}/versions/v0.02/retirements"
+    server.http.post(route, json={"line": 1, "reason": "reads too far"}).raise_for_status()
+    error = build()["error"]
+    assert error.startswith("LockError") and "reads too far" in error
+
+
+def test_a_yanked_version_still_builds_with_a_note(build, server, package):
+    build()
+    route = f"/v1/packages/{package}/versions/v0.01/yank"
+    server.http.post(route, json={"reason": "a hot board"}).raise_for_status()
+    report = build(strict=True)
+    assert report["error"] is None
+    assert "is yanked: a hot board" in report["printed"]
+
+
+def test_with_the_server_down_a_locked_build_is_the_same_or_fails(build, client, proxy):
+    first = build()
+    proxy.fault = HANG_UP
+    assert build()["value"] == first["value"]
+    assert build(client=client | {"cache": False})["error"].startswith("LockError")
+
+
+def test_a_lock_for_other_packages_is_refused(build):
+    build()
+    assert "this build asks for starter-cpu" in build(package="starter-cpu")["error"]
+
+
+def test_a_failed_build_writes_no_lock(build, lock):
+    assert build(strict=True, shape=[2, 16])["error"].startswith("MissingSchedule")
+    assert not lock.exists()
+
+
+@pytest.mark.parametrize("text", ["", "<<<<<<< HEAD\n", "[]", "null", '{"format": 2}'])
+def test_a_damaged_lock_is_named_and_left_alone(build, lock, text):
+    lock.write_text(text)
+    assert build()["error"].startswith(f"LockError: {lock}: it is not")
+    assert lock.read_text() == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_lock_saved_on_windows_is_read(build, lock, encoding):
+    first = build()
+    lock.write_text(lock.read_text(), encoding=encoding, newline="\r\n")
+    assert build()["value"] == first["value"]
