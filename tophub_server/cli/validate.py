@@ -67,7 +67,7 @@ def validate(
         seed=seed,
         rpc=rpc,
         listing=listing,
-        vta_config=vta_config and validating.read_vta_config(vta_config),
+        vta_config=validating.read_vta_config(vta_config) if vta_config else None,
         model=device_model,
         python=validating.interpreter(engine, python),
     )

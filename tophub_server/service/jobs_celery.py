@@ -57,9 +57,10 @@ def call_workers(hub: Hub, app: Celery) -> None:
     try:
         with app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
+            channel: Any = connection.default_channel
             for backend, count in waiting.items():
                 queue = queue_name(backend)
-                sent = connection.default_channel.queue_declare(queue).message_count
+                sent = channel.queue_declare(queue).message_count
                 for _ in range(min(count, _MOST_MESSAGES) - sent):
                     app.send_task(_TASK, [backend], queue=queue, connection=connection, retry=False)
     except (OperationalError, RedisError) as error:

@@ -14,6 +14,8 @@ from tophub_server.core.operators import Convolution
 Array = NDArray[Any]
 
 _EXACT_IN_FLOAT64 = 2**53
+_ALL_IMAGES = (slice(None), slice(None))
+"""Indexes every batch and channel."""
 
 
 def convolve(conv: Convolution, data: Array, kernel: Array) -> Array:
@@ -104,7 +106,7 @@ def _gather(conv: Convolution, data: Array, kernel: Array) -> Array:
     weights = kernel.reshape(conv.groups, -1, channels // conv.groups, *taps)
     result = np.zeros((batch, conv.groups, weights.shape[1], math.prod(size)), data.dtype)
     for tap in np.ndindex(*taps):
-        view = padded[..., *_lattice(conv, tap, size)]
+        view = padded[_lattice(conv, tap, size)]
         result += _mix(weights[..., *tap], view.reshape(batch, conv.groups, -1, math.prod(size)))
     return result.reshape(batch, -1, *size)
 
@@ -124,20 +126,21 @@ def _scatter(conv: Convolution, data: Array, kernel: Array) -> Array:
     canvas = np.zeros((batch, conv.groups * kernel.shape[1], *canvas_size), data.dtype)
     for tap in np.ndindex(*taps):
         spread = _mix(weights[..., *tap], grouped)
-        canvas[..., *_lattice(conv, tap, size)] += spread.reshape(batch, -1, *size)
+        canvas[_lattice(conv, tap, size)] += spread.reshape(batch, -1, *size)
     crop = [
         slice(conv.padding[axis], extent - conv.padding[conv.rank + axis])
         for axis, extent in enumerate(canvas_size)
     ]
-    return np.ascontiguousarray(canvas[..., *crop])
+    return np.ascontiguousarray(canvas[(*_ALL_IMAGES, *crop)])
 
 
-def _lattice(conv: Convolution, tap: tuple[int, ...], size: list[int]) -> list[slice]:
+def _lattice(conv: Convolution, tap: tuple[int, ...], size: list[int]) -> tuple[slice, ...]:
     """The cells that one kernel tap touches: `size` of them on each axis, a stride apart."""
-    return [
+    spatial = [
         slice(offset * gap, offset * gap + (count - 1) * stride + 1, stride)
         for offset, gap, count, stride in zip(tap, conv.dilation, size, conv.strides, strict=True)
     ]
+    return (*_ALL_IMAGES, *spatial)
 
 
 def _mix(weights: Array, cells: Array) -> Array:

@@ -48,7 +48,8 @@ def validate(case: Case) -> Verdict:
             verdict = _Trial(case, key, place, tvm, Path(folder)).judge()
     except Refused as refused:
         verdict = refused.verdict
-    return replace(verdict, engine="legacy", tvm_version=version, device=place and place.device)
+    device = place.device if place else None
+    return replace(verdict, engine="legacy", tvm_version=version, device=device)
 
 
 def _key_for(case: Case, version: str) -> Key:
@@ -88,6 +89,9 @@ class _Trial:
         tensors = {name: Tensor.of(value) for name, value in arguments.items() if is_tensor(value)}
         out_dtype = self._case.signature["out_dtype"]
         arrays = seeded_inputs(list(tensors.values()), self._case.options.seed, out_dtype)
+        if self._template.name.endswith("int8.x86") and arrays[0].dtype == "uint8":
+            # Without VNNI, x86 adds pairs of products in 16 bits, which full bytes would saturate.
+            arrays[0] = arrays[0] // 2 | 1
         output = self._run(arrays)
         comparison = self._compare(dict(zip(tensors, arrays, strict=True)), output)
         if comparison.ok:

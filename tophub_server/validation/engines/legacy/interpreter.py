@@ -39,6 +39,8 @@ class Interpreter:
             self.stop()
             if do == "version":
                 raise lack(f"{self._python} is no working Python 3.8 or later: {lost}") from None
+            if do != "run":
+                raise lack(f"{self._python} failed, but not over the record: {lost}") from None
             raise Refused(Verdict("crashed", lost.evidence, str(lost))) from None
         finally:
             stage.announce(None)
