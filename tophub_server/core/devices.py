@@ -93,10 +93,11 @@ def known_device(target: Target) -> Device | None:
 def device_of(target: Target) -> Device:
     """A target's limits. Those of an unknown device are the widest of its kind."""
     device = known_device(target)
+    name = "the GPU" if target.device == target.kind else target.device
     if device is None and target.kind in CUDA_KINDS:
         arch = _ARCH.match(target.options.get("arch") or target.options.get("mcpu", ""))
-        device = nvidia(target.device, arch[0] if arch else None)
-    return _narrowed(device or Device(target.device, shared_bytes=64 * KIB), target)
+        device = nvidia(name, arch[0] if arch else None)
+    return _narrowed(device or Device(name, shared_bytes=64 * KIB), target)
 
 
 def _narrowed(device: Device, target: Target) -> Device:

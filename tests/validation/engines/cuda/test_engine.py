@@ -166,6 +166,14 @@ def test_what_the_engine_lacks_is_unsupported():
         assert verdict_of(key, direct(tile_b=(1, 1, 1))).verdict == "unsupported"
 
 
+@pytest.mark.parametrize(
+    ("tile", "outcome"), [((1, 2**40, 1), "illegal"), ((10**6, 1, 1), "unsupported")]
+)
+def test_an_absurd_tile_is_answered_without_being_built(tile, outcome):
+    verdict = verdict_of(LAYER, direct(tile_f=tile))
+    assert (verdict.verdict, "kernels" in verdict.metrics) == (outcome, False)
+
+
 @pytest.mark.parametrize("changes", [{"tile_x": (4,)}, {"auto_unroll_max_step": "all"}])
 def test_a_knob_of_another_form_is_refused_by_name(changes):
     with pytest.raises(UnusableConfig, match=next(iter(changes))):

@@ -1,5 +1,6 @@
 """The `current` engine for GPU records: build, compile, emulate, and run on any GPU here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -7,8 +8,8 @@ from typing import Any
 
 import tvm
 
-from tophub_server.core.devices import CUDA_KINDS, Device, device_of, exceeded_limits
-from tophub_server.core.launches import WINOGRAD, Launch, planned_launch
+from tophub_server.core.devices import CUDA_KINDS, Device, device_of, exceeded_limits, launch_faults
+from tophub_server.core.launches import WINOGRAD, Launch, tiled_axes
 from tophub_server.core.operators import Convolution
 from tophub_server.core.signatures import Signature
 from tophub_server.core.verdicts import Evidence, Outcome, Verdict
@@ -27,6 +28,7 @@ from tophub_server.validation.references import Array, convolve
 from tophub_server.validation.stage import running
 
 _DEFAULT_ARCH = "sm_70"
+_LARGEST_TILE = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,8 @@ def validate(case: Case) -> Verdict:
     if name not in TEMPLATES:
         return Verdict("unsupported", None, f"this engine has no {name}; try --engine legacy")
     conv = Convolution.of(case.signature)
+    if refusal := _check_tile_size(conv, case):
+        return refusal
     module = TEMPLATES[name](conv, case.record.config).mod
     if name == WINOGRAD and conv.out_dtype not in ("float32", "float64"):
         reason = f"the rounding of Winograd in {conv.out_dtype} would hide any fault"
@@ -87,10 +91,26 @@ def validate(case: Case) -> Verdict:
     return judge(program, case)
 
 
+def _check_tile_size(conv: Convolution, case: Case) -> Verdict | None:
+    """Answer from the config alone where building would take minutes, or overflow an index."""
+    config = case.record.config
+    tiles = [config.inner_factors(knob, 4) for knob in tiled_axes(case.signature.template, conv)]
+    threads = math.prod(thread for _, thread, _ in tiles)
+    outputs = math.prod(virtual * inner for virtual, _, inner in tiles)
+    if max(threads, outputs) <= _LARGEST_TILE:
+        return None
+    if faults := launch_faults(case.signature, config, case.target):
+        return _Report({"device_limit": True}).verdict("illegal", "static", "; ".join(faults))
+    reason = f"this engine builds at most {_LARGEST_TILE:,} threads, or outputs for one thread"
+    return Verdict("unsupported", None, reason)
+
+
 def _overstates_shared_memory(program: Program, case: Case) -> bool:
-    least = planned_launch(case.signature, case.record.config)
+    """Whether the program is past a limit that the config itself need not pass."""
     built = max(kernel.launch.shared_bytes for kernel in program.kernels)
-    return least is not None and least.shared_bytes <= device_of(case.target).shared_bytes < built
+    if built <= device_of(case.target).shared_bytes:
+        return False
+    return not launch_faults(case.signature, case.record.config, case.target)
 
 
 def judge(program: Program, case: Case) -> Verdict:
