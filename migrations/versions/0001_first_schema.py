@@ -122,7 +122,6 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["chain_id"], ["chains.id"], name=op.f("fk_entries_chain_id")),
         sa.ForeignKeyConstraint(["digest"], ["lines.digest"], name=op.f("fk_entries_digest")),
         sa.PrimaryKeyConstraint("chain_id", "line", "since", name=op.f("pk_entries")),
-        sqlite_with_rowid=False,
     )
     with op.batch_alter_table("entries", schema=None) as batch_op:
         batch_op.create_index(

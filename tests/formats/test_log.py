@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.trials import layers, trial
 from tophub_server.core.errors import BadInput, TooLarge
-from tophub_server.formats import autotvm, text
+from tophub_server.formats import autotvm, meta_schedule, text
 from tophub_server.formats.log import read, read_file
 
 CLEAN = layers(3)
@@ -83,6 +83,13 @@ def test_a_broken_line_is_reported_with_its_number_and_cause(line, cause):
 def test_a_pickled_line_is_refused_by_name(data):
     [finding] = read_file(data / "tvm-0.19/samples/autotvm-pickle.log").findings
     assert "pickled record" in finding.message
+
+
+def test_a_damaged_first_workload_gives_no_record_to_the_second(data):
+    folder = data / "tvm-0.19/samples/metaschedule"
+    assert read_file(folder).records
+    log = read([b"x" + meta_schedule.read_database(folder)])
+    assert (log.format, log.records) == ("meta_schedule", [])
 
 
 def test_a_last_line_cut_anywhere_is_a_warning():

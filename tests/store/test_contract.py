@@ -2,9 +2,10 @@
 
 import gzip
 import hashlib
+import re
 
 import pytest
-from sqlalchemy import exc, func, insert, select
+from sqlalchemy import event, exc, func, insert, select
 
 from tests.support.inprocess import serving
 from tests.support.trials import TARGET, codes, cost_of, finding, layers, tensor, transposed, trial
@@ -198,6 +199,23 @@ def test_the_database_finds_near_misses_in_a_large_version(store, monkeypatch):
     monkeypatch.setattr(indexes, "IN_MEMORY_RECORDS", 0)
     store.upload("p", layers(60))
     assert finding(store.lookup("p", TARGET, transposed(40, batch=2)), "near_miss")["line"] == 40
+
+
+def test_no_lookup_or_small_upload_reads_through_a_large_version(store):
+    store.upload("p", layers(indexes.IN_MEMORY_RECORDS + 500))
+    engine, plans = store.hub.database.engine, []
+    explain = "EXPLAIN QUERY PLAN " if store.hub.database.is_sqlite else "EXPLAIN "
+
+    @event.listens_for(engine, "before_cursor_execute")
+    def note_plan(_connection, cursor, statement, parameters, *_):
+        if statement.startswith("SELECT") and "FROM entries" in statement:
+            plans.extend(str(row[-1]) for row in cursor.execute(explain + statement, parameters))
+
+    store.lookup("p", TARGET, transposed(40, batch=2))
+    store.upload("p", trial(cost=0.001))
+    assert any("ix_entries_chain_id_near_b" in step for step in plans)
+    whole_chain = r"SCAN entries|Seq Scan on entries|\(chain_id=\?\)|Cond: \(chain_id = \d+\)$"
+    assert [step for step in plans if re.search(whole_chain, step)] == []
 
 
 def test_the_miss_list_is_bounded_ranked_and_cleared_by_an_upload(database_url):

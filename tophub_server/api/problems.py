@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -86,11 +86,6 @@ async def respond(_: Request, error: Exception) -> Response:
 
 
 HANDLED = (*_STATUSES, HTTPException, RequestValidationError, OSError, Exception)
-
-
-def install(app: FastAPI) -> None:
-    for kind in HANDLED:
-        app.add_exception_handler(kind, respond)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:

@@ -104,8 +104,10 @@ def plain(value: Any) -> Any:
 
 def fingerprint(*values: Any) -> int:
     """A signed 64-bit hash of key values: the same in every process, and for equal values."""
-    digest = blake2b(ascii(plain(values)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+    text = ascii(values)
+    if "True" in text or "False" in text or ".0" in text or "e+" in text:
+        text = ascii(plain(values))
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def is_tensor(value: Any) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.keys import MAX_WORKLOAD_CHARS, Key, checked_text, freeze
-from tophub_server.core.records import Config, Knob, Record, mean_cost
+from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.json_lines import load
 
@@ -52,6 +52,8 @@ _decode_usual_input = msgspec.json.Decoder(
 ).decode
 _decode_input = msgspec.json.Decoder(tuple[str, str, list[Any], msgspec.Raw]).decode
 _REFUSALS = (msgspec.MsgspecError, UnicodeError, RecursionError)
+_ANY_REFUSAL = (*_REFUSALS, BadInput)
+_MAX_BARS = 10_000
 _knob: Callable[[Any], Knob] = partial(tuple.__new__, Knob)
 
 
@@ -78,16 +80,26 @@ def decode_usual(text: bytes, line: int) -> Record | None:
     return _record(parsed, text, line)
 
 
-def skim(text: bytes) -> tuple[bytes, float] | None:
-    """A usual line's unparsed task and its cost, with all else checked and nothing built."""
+def loses(bars: dict[bytes, float], text: bytes) -> bool:
+    """Whether this is a sound line that costs no less than an earlier one of the very same task.
+
+    It checks the line and builds nothing. `bars` holds the lowest cost of each task so far.
+    """
     try:
         parsed = _decode_line(text)
         task = bytes(parsed.input)
-        _task(task)
-    except (*_REFUSALS, BadInput):
-        return None
-    costs, error_no, _, _ = parsed.result
-    return task, math.inf if error_no or not costs else mean_cost(costs)
+        costs, error_no, _, _ = parsed.result
+        cost = math.inf if error_no or not costs else sum(costs) / len(costs)
+        if task not in bars:
+            _task(task)
+        elif cost >= bars[task]:
+            return True
+    except _ANY_REFUSAL:
+        return False
+    if len(bars) >= _MAX_BARS:
+        bars.clear()
+    bars[task] = cost
+    return False
 
 
 def to_json(record: Record) -> dict[str, Any]:

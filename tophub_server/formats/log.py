@@ -3,6 +3,7 @@
 import codecs
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,10 @@ class Reader:
     def _report(self, error: BadInput, line: bytes, number: int, unended: bool) -> None:
         if self.format == "meta_schedule":
             number = self._database.line
+        elif self.format is None:
+            # It may be a database's damaged first workload, and records count those.
+            with suppress(BadInput):
+                self._database.feed(line, number)
         if unended and (warning := cut_short(line, number)):
             self.findings.append(warning)
             return

@@ -25,6 +25,7 @@ from tophub_server.formats.log import to_json
 from tophub_server.service import checks
 from tophub_server.vta import rules as vta_rules
 from tophub_server.vta import suggest as vta_suggest
+from tophub_server.vta.faults import explain
 
 UNMEASURED_COST = 1e9
 """TVM needs a cost. This one is its mark for "no measurement", and loses to any real one."""
@@ -222,6 +223,6 @@ def _other_model(query: Query, found: Located) -> Iterator[Finding]:
 
 def _illegal_default(query: Query) -> Iterator[Finding]:
     if faults := vta_rules.default_faults(query.signature, query.target):
-        why = "; ".join(fault.message for fault in faults)
-        message = f"TVM's default schedule for this miss cannot run: {why}"
+        gravest = [fault for fault in faults if fault.effect == faults[0].effect]
+        message = f"TVM's default schedule for this miss is unusable. {explain(gravest)}"
         yield Finding("illegal_default", "error", message)

@@ -11,8 +11,9 @@ from tophub_server.core.findings import Finding
 from tophub_server.core.keys import checked_text
 from tophub_server.core.versions import Number
 from tophub_server.service.hub import Hub
+from tophub_server.service.indexes import IN_MEMORY_RECORDS
 from tophub_server.service.staging import Received
-from tophub_server.store import logs, versions
+from tophub_server.store import chains, logs, versions
 from tophub_server.store.database import Connection, bump
 from tophub_server.store.versions import Content, Origin, Version
 
@@ -77,6 +78,8 @@ class Publication:
             self.tvm_version,
             time.time(),
         )
+        if content.step == 0 and content.records > IN_MEMORY_RECORDS:
+            chains.update_statistics(self.connection)
         versions.add(self.connection, version, findings)
         return Published(version, findings, is_new=True)
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.index import key_hash, signature_hash
@@ -12,7 +13,7 @@ from tophub_server.formats import autotvm
 from tophub_server.formats.log import Reader, decode_stored, retargeted
 from tophub_server.service.staging import Spool
 
-_REMEMBERED = 10_000
+_MAX_FAILURES = 10_000
 
 
 def with_model(record: Record, model: str | None) -> Record:
@@ -42,7 +43,7 @@ class Winners:
         self._bars: dict[bytes, float] = {}
         self._failed: dict[int, Record] = {}
         self._notes: dict[str, tuple[int, int]] = {}
-        for trial in self.reader.records(chunks, self._surely_loses):
+        for trial in self.reader.records(chunks, partial(autotvm.loses, self._bars)):
             self.tvm_version = self.tvm_version or trial.tvm_version
             record = with_model(trial, model)
             if model and parse_target(record.target).model != model:
@@ -57,25 +58,11 @@ class Winners:
         for place, line in zip(self._places, self._lines, strict=True):
             yield decode_stored(self._spool.get(place), line, self.reader.format or "autotvm")
 
-    def _surely_loses(self, line: bytes) -> bool:
-        """Most trials lose to an earlier one with the very same task, and are never built."""
-        skimmed = autotvm.skim(line)
-        if skimmed is None:
-            return False
-        task, cost = skimmed
-        bar = self._bars.get(task)
-        if bar is not None and cost >= bar:
-            return True
-        if len(self._bars) > _REMEMBERED:
-            self._bars.clear()
-        self._bars[task] = cost
-        return False
-
     def _consider(self, record: Record, is_barred: Callable[[Record], bool]) -> None:
         slot = hash((key_hash(record), parse_target(record.target).identity))
         index = self._slots.get(slot)
         if record.failed:
-            if index is None and len(self._failed) < _REMEMBERED:
+            if index is None and len(self._failed) < _MAX_FAILURES:
                 self._failed.setdefault(slot, record)
         elif record.cost == 0 or is_barred(record):
             self._note("implausible_cost" if record.cost == 0 else "refuted", record)

@@ -94,6 +94,12 @@ def put(connection: Connection, content: Content, records: Mapping[int, Staged])
     insert_rows(connection, entries, rows)
 
 
+def update_statistics(connection: Connection) -> None:
+    """Until it has seen a large new chain, PostgreSQL's planner may read all of it for one row."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql("ANALYZE entries (chain_id, line, signature, near_a, near_b)")
+
+
 def add_lines(connection: Connection, texts: Mapping[bytes, bytes]) -> None:
     insert_rows(connection, lines, list(texts.items()), " ON CONFLICT DO NOTHING")
 

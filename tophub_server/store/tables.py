@@ -113,7 +113,6 @@ entries = Table(
     Index(None, "chain_id", "signature"),
     Index(None, "chain_id", "near_a"),
     Index(None, "chain_id", "near_b"),
-    sqlite_with_rowid=False,
 )
 
 versions = Table(
