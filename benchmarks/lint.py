@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.harness import DATA, LEGACY_PYTHON, Row
 from tophub_server.core.target_kinds import PINNED_PACKAGES
 
-REPEATS = 3
+REPEATS = 5
 
 # Each side runs in a fresh process, so that no cache is warm, and is timed after its imports.
 _TIMED = """

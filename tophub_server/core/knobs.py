@@ -54,16 +54,16 @@ def fit(config: Config, forms: Sequence[KnobForm], extents: Mapping[str, int]) -
             fault, product = _form_of(kind, form.parts, *value) if is_list else _NO_LIST
             if fault:
                 faults.append(f"{form.name} {fault}")
-            elif (extent := extents.get(form.axis or "")) and not _fills(form, product, extent):
-                misfits.append(f"{form.name} {show_value(value)} splits an axis of {extent}")
+            elif form.axis and form.axis in extents:
+                extent = extents[form.axis]
+                if product != extent and not _leaves_no_rest(form, product, extent):
+                    misfits.append(f"{form.name} {show_value(value)} splits an axis of {extent}")
     return Fit(faults, misfits) if faults or misfits else None
 
 
-def _fills(form: KnobForm, product: int, extent: int) -> bool:
-    if product >= 0:
-        return product == extent
-    # A first factor of -1 stands for whatever is left of the axis.
-    return -product <= extent if form.ragged else extent % product == 0
+def _leaves_no_rest(form: KnobForm, product: int, extent: int) -> bool:
+    """For a split whose first factor is -1, which stands for whatever is left of the axis."""
+    return product < 0 and (-product <= extent if form.ragged else extent % product == 0)
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -78,7 +78,7 @@ def _form_fault(kind: str, parts: int | None, items: tuple[Any, ...]) -> str | N
         return f"has {len(items)} {_PART_NAMES[kind]}, not {parts or 'some'}"
     if kind == "an":
         return None if _ANNOTATIONS.issuperset(items) else "has an annotation that TVM lacks"
-    if any(type(item) is not int for item in items):
+    if set(map(type, items)) != {int}:
         return "holds something other than integers"
     if kind == "re":
         return None if sorted(items) == list(range(len(items))) else "is not a permutation"

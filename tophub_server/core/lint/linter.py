@@ -1,6 +1,6 @@
 """Lint: every finding about a log, for one TVM release."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tophub_server.core.findings import Finding
@@ -58,6 +58,7 @@ class _Linter:
         self._wants_format_01 = release.reads_format_01
         self._findings: list[Finding] = []
         self._trials: dict[tuple[Key, Key | None], _Trials] = {}
+        self._unused = _Trials(None, {}, {})
 
     def add(self, record: Record) -> None:
         found: list[Finding] = []
@@ -72,28 +73,32 @@ class _Linter:
 
     def finish(self) -> list[Finding]:
         # In format 0.1, the records of sibling templates compete for one workload.
-        rivals: dict[Hashable, list[Contest]] = {}
+        by_workload: dict[Key, list[Contest]] = {}
         for (_, legacy_key), trials in self._trials.items():
-            rivals.setdefault(legacy_key or id(trials), []).extend(trials.contests.values())
-        for contests in rivals.values():
+            if legacy_key is None:
+                self._findings += shadowed(trials.contests.values())
+            else:
+                by_workload.setdefault(legacy_key, []).extend(trials.contests.values())
+        for contests in by_workload.values():
             self._findings += shadowed(contests)
         return sorted(self._findings, key=lambda finding: finding.line or 0)
 
     def _add_trial(self, record: Record, found: list[Finding]) -> None:
-        identity = (record.key, record.legacy_key)
-        trials = self._trials.get(identity)
-        if trials is None:
-            is_autotvm = record.format == "autotvm"
-            workload = Workload(record.key, self._registry, self._release) if is_autotvm else None
-            trials = self._trials[identity] = _Trials(workload, {}, {})
-            found += () if is_autotvm else renamed_instructions(record)
+        # A key is slow to hash, and this way hashes it once.
+        trials = self._trials.setdefault((record.key, record.legacy_key), self._unused)
+        if trials is self._unused:
+            self._unused = _Trials(None, {}, {})
+            if record.format == "autotvm":
+                trials.workload = Workload(record.key, self._registry, self._release)
+            else:
+                found += renamed_instructions(record)
         workload, cost = trials.workload, mean_cost(record.costs)
         is_read = workload is None or (record.legacy_key is not None) == self._wants_format_01
         if workload is not None:
-            about_key = trials.findings.get(record.target)
-            if about_key is None:
-                about_key = trials.findings[record.target] = key_findings(workload, record)
-            found += about_key
+            if not (is_read and workload.is_sound):
+                if record.target not in trials.findings:
+                    trials.findings[record.target] = key_findings(workload, record)
+                found += trials.findings[record.target]
             if is_read and workload.is_operator:
                 self._check_config(record, workload, found)
         if cost == 0:

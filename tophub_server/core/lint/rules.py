@@ -30,6 +30,8 @@ class Workload:
             except shapes.Impossible as impossible:
                 self.fault = str(impossible)
         self.is_operator = reading.arguments is not None and self.fault is None
+        # If so, nothing is wrong with the key on any target.
+        self.is_sound = self.is_operator and registry.is_only_spelling(key, reading, release)
 
     def malformed(self) -> Finding | None:
         reading = self.reading
@@ -75,7 +77,7 @@ class Workload:
         advice = f"`tophub migrate --for-tvm {release}` rekeys it"
         fields = registry.key_differences(key, asked)
         severity: Severity = "error"
-        if registry.finds(record, release):
+        if not release.reads_format_01 and registry.finds(record, release):
             severity, usual = "warning", ", ".join(map(str, fields))
             cause = f"few builds of TVM {release} ask for this {key[0]} key; most ask with {usual}"
         elif release.reads_format_01:

@@ -1,6 +1,6 @@
 """Which records never win a lookup."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter
@@ -9,16 +9,22 @@ from tophub_server.core.findings import Finding
 from tophub_server.core.records import Record
 from tophub_server.core.targets import UNKNOWN_MODEL, parse_target
 
+_MODEL = "-model="
+
 
 @dataclass(slots=True, eq=False)
 class Contest:
     """The trials of one key on one target."""
 
-    tables: tuple[Hashable, ...]
+    tables: tuple[str, ...]
     """The tables of TVM's that these trials compete in."""
     best: tuple[float, int]
     """Cost and line: of equal costs, TVM keeps the first."""
     losers: list[int]
+
+    @property
+    def model(self) -> str | None:
+        return self.tables[0] if self.tables[0].startswith(_MODEL) else None
 
     def enter(self, cost: float, line: int) -> None:
         if cost < self.best[0]:
@@ -28,23 +34,24 @@ class Contest:
             self.losers.append(line)
 
 
-def tables_of(record: Record) -> tuple[Hashable, ...]:
+def tables_of(record: Record) -> tuple[str, ...]:
     # MetaSchedule's query ignores the target.
-    return (None,) if record.format == "meta_schedule" else _tables(record.target)
+    return ("",) if record.format == "meta_schedule" else _tables(record.target)
 
 
 @lru_cache(maxsize=1024)
-def _tables(text: str) -> tuple[Hashable, ...]:
+def _tables(text: str) -> tuple[str, ...]:
     target = parse_target(text)
-    by_model = () if target.model == UNKNOWN_MODEL else (f"-model={target.model}",)
+    by_model = () if target.model == UNKNOWN_MODEL else (_MODEL + target.model,)
     return (*by_model, *target.keys) or (target.identity,)
 
 
-def shadowed(rivals: Sequence[Contest]) -> list[Finding]:
+def shadowed(rivals: Collection[Contest]) -> list[Finding]:
     """The records that never win, among the contests of one key."""
-    if len(rivals) == 1 and not rivals[0].losers:
+    # Usually each is a single record, alone in the table of its model.
+    if len(rivals) == len({c.model for c in rivals if c.model and not c.losers}):
         return []
-    winners: dict[Hashable, Contest] = {}
+    winners: dict[str, Contest] = {}
     for contest in sorted(rivals, key=attrgetter("best"), reverse=True):
         winners.update(dict.fromkeys(contest.tables, contest))
     winning = set(winners.values())

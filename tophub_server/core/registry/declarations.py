@@ -35,6 +35,11 @@ class Revision:
     """Set if only targets with this key ask."""
     when: Condition | None = None
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """Every build asks so, with each field's own value, under the newest name."""
+        return not (self.name or self.fixed or self.rare or self.device or self.when)
+
     def covers(self, release: Release) -> bool:
         return self.since <= release and (self.until is None or release < self.until)
 

@@ -190,13 +190,7 @@ class Registry:
         release: Release,
         target_keys: Collection[str] | None,
     ) -> list[Revision]:
-        current = self._current.get((template.name, release))
-        if current is None:
-            is_there = has_template(template, release)
-            current = [r for r in template.revisions if is_there and r.covers(release)]
-            self._current[template.name, release] = current
-        if len(current) == 1 and current[0].when is None and current[0].device is None:
-            return current
+        current = self._covering(template, release)
         asking = [
             revision
             for revision in current
@@ -206,6 +200,25 @@ class Registry:
         # A revision for one device is that device's first choice, and otherwise the last.
         on_device = target_keys is not None
         return sorted(asking, key=lambda r: (bool(r.rare), bool(r.device) != on_device))
+
+    def _covering(self, template: Template, release: Release) -> list[Revision]:
+        current = self._current.get((template.name, release))
+        if current is None:
+            is_there = has_template(template, release)
+            current = [r for r in template.revisions if is_there and r.covers(release)]
+            self._current[template.name, release] = current
+        return current
+
+    def is_only_spelling(self, key: Key, reading: Reading, release: Release) -> bool:
+        """A quick proof, for most keys, that every build asks so. False proves nothing."""
+        template, arguments = reading.template, reading.arguments
+        if template is None or arguments is None or reading.flaw or release.reads_format_01:
+            return False
+        match self._covering(template, release):
+            case [only] if only.is_plain and key[0] == template.name:
+                same_values = arguments.items() <= reading.fields.items()
+                return same_values and len(arguments) == len(only.arguments)
+        return False
 
     def asking_revision(
         self, key: Key, reading: Reading, release: Release, target_keys: Collection[str] | None
