@@ -138,6 +138,13 @@ def test_a_silent_server_costs_one_wait_however_many_lookups_follow(connect, pro
     assert len(proxy.requests) <= 2
 
 
+def test_one_query_that_fails_in_the_server_does_not_cost_the_others(connect, proxy, package):
+    proxy.script, client = [reply(500)], connect()
+    with pytest.raises(NotCached, match="500"):
+        client.lookup([query(1)], package=package)
+    assert statuses(client.lookup([query(2)], package=package)) == ["hit"]
+
+
 def test_after_its_rest_the_server_is_asked_again(connect, proxy, package, monkeypatch):
     monkeypatch.setattr(outage, "SHORTEST_REST", 0)
     monkeypatch.setattr(outage, "REST_PER_SECOND_WAITED", 0)

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from typing import Iterator
 
-from tophub_server.client.errors import TopHubError, Unreachable, is_outage
+from tophub_server.client.errors import ServerError, TopHubError, Unreachable, is_outage
 
 SHORTEST_REST = 30.0
 REST_PER_SECOND_WAITED = 20
@@ -28,7 +28,9 @@ class Outage:
             yield
         except TopHubError as error:
             now = time.monotonic()
-            self.cause = str(error) if is_outage(error) else None
-            self._until = now + max(SHORTEST_REST, REST_PER_SECOND_WAITED * (now - start))
+            self.cause, self._until = str(error) if is_outage(error) else None, now
+            # A 500 may be about this request alone, and the next may well be answered.
+            if not (isinstance(error, ServerError) and error.status == 500):
+                self._until = now + max(SHORTEST_REST, REST_PER_SECOND_WAITED * (now - start))
             raise
         self.cause = None
