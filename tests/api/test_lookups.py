@@ -118,6 +118,12 @@ def test_a_config_that_the_template_cannot_use_is_served_with_a_warning(api):
     assert (result["status"], codes(result)) == ("hit", ["incompatible_config"])
 
 
+def test_a_hit_that_names_only_its_processor_says_when_that_is_another(api):
+    api.upload("p", trial(target="llvm -mcpu=znver4"))
+    for target, expected in (("llvm -mcpu=znver4", []), ("llvm -model=rk3399", ["other_model"])):
+        assert codes(api.lookup("p", target, transposed())) == expected
+
+
 def test_one_lookup_by_get_equals_the_batch(api):
     api.upload("p", trial())
     for workload in (json.dumps(transposed()), repr(tuple(transposed(9)))):

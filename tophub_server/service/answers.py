@@ -203,22 +203,31 @@ def _borrowed(query: Query, nearest: Sequence[Located]) -> Suggestion | None:
 
 
 def _other_model(query: Query, found: Located) -> Iterator[Finding]:
-    entry, asked = found.entry, query.target
-    stored = entry.target.model
-    if stored in (asked.model, UNKNOWN_MODEL):
-        return
-    fields = (FieldDifference("model", stored, asked.model),)
-    message = f"This record was tuned on {stored}, and your target names no device."
-    if asked.model == UNKNOWN_MODEL:
-        yield Finding("other_model", "info", message, entry.record.line, fields)
-        return
-    message = f"This record was tuned on {stored}, not {asked.model}. "
-    if faults := devices.launch_faults(entry.signature, entry.record.config, asked):
-        message += f"It exceeds that device's limits: {'; '.join(faults)}. "
-    elif warning := devices.register_warning(entry.signature, entry.record.config, asked):
-        message += f"Mind its registers: {warning}. "
-    message += "Ask with `same_model` to refuse such hits."
-    yield Finding("other_model", "warning", message, entry.record.line, fields)
+    record, stored, asked = found.entry.record, found.entry.target, query.target
+    if stored.model == UNKNOWN_MODEL:
+        yield from _other_processor(stored, asked, record.line)
+    elif stored.model != asked.model:
+        fields = (FieldDifference("model", stored.model, asked.model),)
+        if asked.model == UNKNOWN_MODEL:
+            message = f"This record was tuned on {stored.model}, and your target names no device."
+            yield Finding("other_model", "info", message, record.line, fields)
+            return
+        message = f"This record was tuned on {stored.model}, not {asked.model}. "
+        if faults := devices.launch_faults(found.entry.signature, record.config, asked):
+            message += f"It exceeds that device's limits: {'; '.join(faults)}. "
+        elif warning := devices.register_warning(found.entry.signature, record.config, asked):
+            message += f"Mind its registers: {warning}. "
+        message += "Ask with `same_model` to refuse such hits."
+        yield Finding("other_model", "warning", message, record.line, fields)
+
+
+def _other_processor(stored: Target, asked: Target, line: int) -> Iterator[Finding]:
+    """Most records name no model, but may name a processor."""
+    tuned_for, asked_for = stored.options.get("mcpu"), asked.options.get("mcpu")
+    if tuned_for and tuned_for != asked_for and (asked_for or asked.model != UNKNOWN_MODEL):
+        message = f"This record was tuned for -mcpu={tuned_for}, and you asked for {asked.device}."
+        fields = (FieldDifference("mcpu", tuned_for, asked_for),)
+        yield Finding("other_model", "info", message, line, fields)
 
 
 def _illegal_default(query: Query) -> Iterator[Finding]:
