@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +91,16 @@ def test_a_record_is_not_blamed_for_damage_that_an_earlier_one_did(planted):
     assert outcomes(validate(cpu_line("damage", 4), cpu_line(size=6))) == [CORRECT] * 2
     first, victim, retried = (pid for pid, _ in runs(planted))
     assert first == victim != retried
+
+
+def test_a_record_whose_child_is_stopped_from_outside_is_run_again(planted):
+    with ThreadPoolExecutor() as threads:
+        work = threads.submit(validate, cpu_line("gated"))
+        [(pid, _)] = wait_until(lambda: runs(planted), "the kernel")
+        os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: is_gone(pid), "the child to end")
+        (planted / "gate").touch()
+        assert outcomes(work.result()) == [CORRECT]
 
 
 def test_what_a_kernel_prints_cannot_pass_for_a_reply(planted):

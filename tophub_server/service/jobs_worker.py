@@ -84,21 +84,17 @@ class Worker:
                 if task_id is None or is_full(connection):
                     break
             with database.writing() as connection:
+                if is_full(connection):
+                    break
                 holder = self._machine + uuid.uuid4().hex
-                if not is_full(connection) and (
-                    lease := jobs.claim(connection, task_id, holder, seconds)
-                ):
+                if lease := jobs.claim(connection, task_id, holder, seconds):
                     return lease
         return None
 
     def _complete(self, lease: Lease) -> None:
         with self._hub.database.reading() as connection:
-            records = [
-                decode_stored(
-                    contents.text_of(connection, bytes.fromhex(digest)), line, lease.job.format
-                )
-                for line, digest in lease.records
-            ]
+            texts = [(contents.text_of(connection, bytes.fromhex(d)), n) for n, d in lease.records]
+        records = [decode_stored(text, line, lease.job.format) for text, line in texts]
         found = self._judge(lease, records)
         with self._hub.database.writing() as connection:
             if jobs.finish(connection, lease, [verdict.to_json() for verdict in found]):

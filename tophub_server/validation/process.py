@@ -61,6 +61,10 @@ class TimedOut(ChildLost):
     pass
 
 
+class Terminated(ChildLost):
+    """It was asked to stop from outside, as when a service manager stops a whole group."""
+
+
 def clean_environment() -> dict[str, str]:
     """The variables that compilers and drivers need, and so no token or database URL."""
     kept = {
@@ -191,6 +195,8 @@ class Child:
         status = self._process.wait()
         cause = _signal_name(-status) if status < 0 else f"exit status {status}"
         reason = f"the process ended with {cause}{self._stage()}{self._last_words()}"
+        if cause == "SIGTERM":
+            return Terminated(reason)
         return ChildLost(reason, self._running if cause in _FAULTS else None)
 
     def _stage(self) -> str:

@@ -19,7 +19,14 @@ from tophub_server.core.registry import BUILTIN, Registry
 from tophub_server.core.verdicts import Verdict
 from tophub_server.validation.case import Options
 from tophub_server.validation.journal import Journal, circumstances
-from tophub_server.validation.process import Child, ChildLost, Limits, TimedOut, clean_environment
+from tophub_server.validation.process import (
+    Child,
+    ChildLost,
+    Limits,
+    Terminated,
+    TimedOut,
+    clean_environment,
+)
 from tophub_server.validation.triage import Work, prepare, remarks
 
 DEFAULT_TIMEOUT = 300.0
@@ -145,12 +152,12 @@ class Runner:
         return verdict
 
     def _attempt(self, work: Work, fresh: bool) -> tuple[Verdict, bool]:
-        """The verdict, and whether it may be due to damage that an earlier record left behind."""
+        """The verdict, and whether an earlier record's damage or an outside stop may explain it."""
         try:
             child = self._take(fresh)
         except OSError as error:
             return Verdict("unsupported", None, f"cannot start a child process: {error}"), False
-        used, reusable = child.answers > 0, False
+        doubtful, reusable = child.answers > 0, False
         try:
             answer = child.ask(pickle.dumps((work.engine, work.case)), self._limits)
             verdict = msgspec.convert(answer, Verdict)
@@ -160,11 +167,12 @@ class Runner:
             verdict = Verdict("timeout", None, str(lost))
         except ChildLost as lost:
             verdict = Verdict("crashed", lost.evidence, str(lost))
+            doubtful |= isinstance(lost, Terminated)
         finally:
             self._give_back(child, reusable)
         if self._closed:
             raise Stopped
-        return verdict, used and _may_corrupt(verdict)
+        return verdict, doubtful and _may_corrupt(verdict)
 
     def _take(self, fresh: bool) -> Child:
         with self._lock:

@@ -230,6 +230,19 @@ def test_an_rpc_server_that_does_not_answer_says_nothing_about_the_record(legacy
     assert verdict.reason.startswith("cannot reach")
 
 
+@pytest.mark.gpu
+def test_with_cuda_a_record_runs_on_the_gpu(runner, data):
+    record = read_file(data / "tophub" / "cuda_v0.10.log").records[688]
+    [verdict] = runner.validate([record])
+    if "without cuda" in verdict.reason or "no cuda device" in verdict.reason:
+        pytest.skip(verdict.reason)
+    assert (verdict.verdict, verdict.evidence) == ("correct", "device")
+    assert verdict.metrics["kernels"] == [
+        {"grid": [4, 16, 1], "block": [2, 18, 4], "shared_bytes": 3328}
+    ]
+    assert verdict.metrics["time_s"] > 0
+
+
 def test_gpu_launches_are_read_from_the_program_that_tvm_lowers(legacy_python, data):
     wanted = map(json.loads, (data / "tvm-0.19" / "cuda-launch.jsonl").read_text().splitlines())
     depthwise = next(row for row in wanted if row["line"] == 591)
