@@ -23,7 +23,7 @@ from benchmarks.serving import (
     synthetic_log,
     upload,
 )
-from tests.support.servers import Server, accepts_connections, free_port, wait_until
+from tests.support.servers import Postgres, Server, accepts_connections, free_port, wait_until
 
 LOG = DATA / "tophub/cuda_v0.10.log"
 APPLY = """
@@ -56,8 +56,12 @@ def measure() -> Iterator[Row]:
         requests = [lookup_request("cuda", *query) for query in queries]
         yield _throughput(server, requests)
         yield _model(server, queries[:50])
-        yield _under_uploads(server, requests)
-        yield _spread(server, queries[0])
+        yield _under_uploads(server, requests, "SQLite")
+        yield _spread(server, queries[0], "SQLite")
+    with Postgres() as cluster, scratch_server(database=cluster.new_database()) as server:
+        server.import_file(LOG)
+        yield _under_uploads(server, requests, "PostgreSQL")
+        yield _spread(server, queries[0], "PostgreSQL")
 
 
 def _throughput(server: Server, requests: list[bytes]) -> Row:
@@ -90,7 +94,7 @@ def _model(server: Server, queries: list[tuple[str, Any]]) -> Row:
     return Row(name, theirs / ours, "×", 50, 100, True, detail)
 
 
-def _under_uploads(server: Server, requests: list[bytes]) -> Row:
+def _under_uploads(server: Server, requests: list[bytes], database: str) -> Row:
     logs = [synthetic_log(server.folder / f"{n}", 100, 100, first=100 * n) for n in range(16)]
     asking, busy = cycle(requests), []
     with Connection(server.port) as connection, ThreadPoolExecutor(16) as pool:
@@ -103,13 +107,14 @@ def _under_uploads(server: Server, requests: list[bytes]) -> Row:
             each.result()
     slowest = statistics.quantiles(busy, n=100, method="inclusive")[98]
     detail = f"{idle * 1e3:.2f} ms idle; 99th percentile {slowest * 1e3:.0f} ms"
-    name = "Median lookup during 16 uploads of 10,000 trials at once"
+    name = f"Median lookup during 16 uploads of 10,000 trials at once, {database}"
     return Row(name, statistics.median(busy) * 1e3, " ms", 25, detail=detail)
 
 
-def _spread(server: Server, query: tuple[str, Any]) -> Row:
+def _spread(server: Server, query: tuple[str, Any], database: str) -> Row:
     delays = []
-    with Server(server.folder, "--no-starter") as other:
+    url = server.env.get("TOPHUB_DATABASE", "")
+    with Server(server.folder, "--no-starter", database=url) as other:
         for number in range(10):
             version = f"v1.{number:02d}"
             server.upload("cuda", LOG.read_bytes().splitlines()[0], version=version)
@@ -117,5 +122,5 @@ def _spread(server: Server, query: tuple[str, Any]) -> Row:
             while other.lookup("cuda", *query)["source"]["version"] != version:
                 assert time.perf_counter() - start < 10
             delays.append(time.perf_counter() - start)
-    name = "Until another server process answers from a new version, the longest of 10"
+    name = f"Until another process answers from a new version, longest of 10, {database}"
     return Row(name, max(delays), " s", 1)

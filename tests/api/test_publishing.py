@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.inprocess import serving
 from tests.support.trials import TARGET, codes, finding, layers, transposed, trial
+from tophub_server.service import checks
 
 NO_KNOB = {"entity": [["tile_co", "sp", [-1, 4]]]}
 
@@ -92,6 +93,15 @@ def test_every_real_autotvm_log_uploads(api, data):
         response = api.upload(f"p{number}", path, model="board")
         assert response.status_code == 201, (path.name, response.json())
         assert ("graph_tuner_log" in codes(response.json())) == ("graph_tuner" in path.name)
+
+
+def test_of_very_many_findings_the_gravest_are_stored(api, monkeypatch):
+    monkeypatch.setattr(checks, "_WINDOW", 400)
+    log = trial(error_no=1) * 1500 + trial(**NO_KNOB)
+    version = api.upload("p", log, version="v0.01").json()
+    first, *_, last = version["findings"]
+    assert (version["records"], len(version["findings"]), first["line"]) == (1501, 1001, 1501)
+    assert last["message"].startswith("501 more")
 
 
 def test_a_package_holds_one_format(api, data):

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 
 from tophub_server.core import lint as core_lint
 from tophub_server.core import standing
@@ -15,6 +16,7 @@ from tophub_server.core.verdicts import Verdict
 from tophub_server.vta import rules as vta_rules
 
 MAX_STORED_FINDINGS = 1000
+_WINDOW = 20_000
 _SEVERITIES = ("error", "warning", "info")
 
 
@@ -24,14 +26,30 @@ def lint(
     return core_lint.lint(records, registry, release, _vta_faults)
 
 
+def lint_to_store(
+    records: Iterable[Record], registry: Registry, broken: Sequence[Finding]
+) -> list[Finding]:
+    """Lint in bounded memory, a window at a time. Only `shadowed` looks beyond one record.
+
+    `broken` holds the reader's findings, and is looked at once the records are all read.
+    """
+    remaining, gravest = iter(records), Gravest()
+    for first in remaining:
+        gravest.add(lint(chain([first], islice(remaining, _WINDOW)), registry))
+    gravest.add(broken)
+    return gravest.findings()
+
+
 def gate(records: Sequence[Record], registry: Registry) -> list[Finding]:
     """Lint, but only what no TVM at all could use is an error."""
-    errors = [finding for record in records for finding in unusable(record, registry)]
+    linted = [finding for finding in lint(records, registry) if finding.code != "shadowed"]
+    doubtful = {finding.line for finding in linted if finding.severity == "error"}
+    errors = [f for r in records if r.line in doubtful for f in unusable(r, registry)]
     said = {(finding.code, finding.line) for finding in errors}
     return errors + [
         replace(finding, severity="warning") if finding.severity == "error" else finding
-        for finding in lint(records, registry)
-        if (finding.code, finding.line) not in said and finding.code != "shadowed"
+        for finding in linted
+        if (finding.code, finding.line) not in said
     ]
 
 
@@ -67,13 +85,29 @@ def about_verdict(verdict: Verdict, record: Record) -> Iterator[Finding]:
         yield Finding("slower_than_unscheduled", "warning", message, record.line)
 
 
-def capped(findings: Iterable[Finding], more: int = 0) -> list[Finding]:
-    """The gravest findings, few enough to store and to send. `more` were dropped earlier."""
-    found = list(findings)
-    kept = heapq.nsmallest(
-        MAX_STORED_FINDINGS, found, key=lambda f: (_SEVERITIES.index(f.severity), f.line or 0)
-    )
-    if omitted := len(found) - len(kept) + more:
-        message = f"{omitted:,} more findings are not listed; `tophub lint` gives them all."
-        kept.append(Finding("more_findings", "info", message))
-    return kept
+class Gravest:
+    """Keeps the gravest of the findings that it is given, few enough to store and to send."""
+
+    def __init__(self) -> None:
+        self._kept: list[Finding] = []
+        self._seen = 0
+
+    def add(self, findings: Sequence[Finding]) -> None:
+        self._seen += len(findings)
+        self._kept = heapq.nsmallest(MAX_STORED_FINDINGS, [*self._kept, *findings], key=_gravity)
+
+    def findings(self) -> list[Finding]:
+        if omitted := self._seen - len(self._kept):
+            message = f"{omitted:,} more findings are not listed; `tophub lint` gives them all."
+            return [*self._kept, Finding("more_findings", "info", message)]
+        return self._kept
+
+
+def capped(findings: Sequence[Finding]) -> list[Finding]:
+    gravest = Gravest()
+    gravest.add(findings)
+    return gravest.findings()
+
+
+def _gravity(finding: Finding) -> tuple[int, int]:
+    return _SEVERITIES.index(finding.severity), finding.line or 0

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tophub_server.core.findings import Finding
 from tophub_server.core.records import Record
 from tophub_server.core.versions import Number, checked_package
 from tophub_server.formats.log import Reader
@@ -79,8 +78,8 @@ class _Scan:
         self.reader = Reader()
         self.records = self.last_line = 0
         self.tvm_version: str | None = None
-        linted = checks.lint(self._staging(hub, received, staged), hub.registry)
-        self.findings: list[Finding] = checks.capped([*self.reader.findings, *linted])
+        records = self._staging(hub, received, staged)
+        self.findings = checks.lint_to_store(records, hub.registry, self.reader.findings)
 
     def _staging(self, hub: Hub, received: Received, staged: Spool) -> Iterator[Record]:
         for batch in batches(self.reader.records(received.chunks())):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tophub_server.core.findings import Finding
 from tophub_server.core.index import Summary
 from tophub_server.core.targets import parse_target
-from tophub_server.service.checks import MAX_STORED_FINDINGS, capped
+from tophub_server.service.checks import Gravest
 from tophub_server.store import chains
 from tophub_server.store.chains import Held, Staged
 from tophub_server.store.database import Connection
@@ -32,20 +32,16 @@ class Merge:
     ) -> None:
         self.content = content
         self.changes = 0
+        self.gravest = Gravest()
+        """Of the findings about records that are published."""
         self._connection, self._is_withdrawn = connection, is_withdrawn
         self._has_parent = bool(parent_sha256)
         self._digest = hashlib.sha256(parent_sha256.encode())
-        self._findings: list[Finding] = []
-        self._dropped = 0
 
     @property
     def sha256(self) -> str:
         """Of the parent's hash and the changes; without a parent, of the version's lines."""
         return self._digest.hexdigest()
-
-    def findings(self, others: Sequence[Finding]) -> list[Finding]:
-        """`others`, and those about the records that were published."""
-        return capped([*others, *self._findings], self._dropped)
 
     def add(self, winners: Sequence[Staged], findings: Sequence[Finding]) -> None:
         incumbents = self._incumbents(winners) if self._has_parent else {}
@@ -67,7 +63,7 @@ class Merge:
             self._digest.update(b"%d " % line if self._has_parent else b"")
             self._digest.update(winner.text + b"\n")
         published = {winner.summary.line for winner in placed.values()}
-        self._remember([finding for finding in findings if finding.line in published])
+        self.gravest.add([finding for finding in findings if finding.line in published])
 
     def _incumbents(self, winners: Sequence[Staged]) -> dict[tuple[int, str], Held]:
         """For each key and target, the record that TVM would pick."""
@@ -83,10 +79,3 @@ class Merge:
     def _beats(self, winner: Summary, incumbent: Held) -> bool:
         cost = incumbent.summary.cost
         return not cost or (winner.cost or 0) < cost or self._is_withdrawn(incumbent)
-
-    def _remember(self, findings: list[Finding]) -> None:
-        self._findings += findings
-        if len(self._findings) > 2 * MAX_STORED_FINDINGS:
-            kept = capped(self._findings)[:-1]
-            self._dropped += len(self._findings) - len(kept)
-            self._findings = kept

@@ -50,8 +50,10 @@ def _rebuild_chain(hub: Hub, chain_id: int, format: Format) -> None:
             chains.rederive(connection, chain_id, [(s, stage(r, hub.registry)) for s, r in records])
         for version in imports:
             broken = [f for f in stored_findings(hub, version) if f.code == "unreadable_line"]
-            linted = checks.lint(hub.indexes.records(version.content), hub.registry)
-            versions.set_findings(connection, version, checks.capped([*broken, *linted]))
+            linted = checks.lint_to_store(
+                hub.indexes.records(version.content), hub.registry, broken
+            )
+            versions.set_findings(connection, version, linted)
         chains.restamp(connection, chain_id, hub.stamp)
 
 

@@ -159,8 +159,9 @@ def _publish(
         unchanged = not merge.changes
         if previous and upload.replace:
             unchanged = contents.same_records(connection, previous.content, merge.content)
-            findings = findings + _losses(hub, new, previous, merge.content)
-        findings = merge.findings(findings)
+            merge.gravest.add(_losses(hub, new, previous, merge.content))
+        merge.gravest.add(findings)
+        findings = merge.gravest.findings()
         if previous and unchanged:
             attempt.rollback()
             return Published(previous, findings, is_new=False)
