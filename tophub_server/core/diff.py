@@ -4,9 +4,11 @@
 records of one change.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from tophub_server.core.findings import FieldDifference, Finding
@@ -17,13 +19,17 @@ from tophub_server.core.targets import Target, parse_target
 
 Kind = Literal["added", "removed", "changed", "rekeyed"]
 KINDS: tuple[Kind, ...] = ("removed", "rekeyed", "changed", "added")
+Identity = tuple[int, str]
+"""A signature's hash, and a target's identity."""
 
 
 class Change(NamedTuple):
     kind: Kind
     old: Summary | None
     new: Summary | None
-    lost: bool
+    ratio: float | None = None
+    """New cost over old; `None` unless both are there and above zero."""
+    lost: bool = False
     """A compiler that hit the old key on this target now misses."""
 
     @property
@@ -31,13 +37,6 @@ class Change(NamedTuple):
         summary = self.new or self.old
         assert summary is not None
         return summary
-
-    @property
-    def ratio(self) -> float | None:
-        """New cost over old; `None` unless both are there and above zero."""
-        if self.old and self.new and self.old.cost and self.new.cost:
-            return self.new.cost / self.old.cost
-        return None
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,8 @@ class Comparison:
 
     @property
     def summary(self) -> dict[str, int]:
-        counts: dict[str, int] = dict.fromkeys(("added", "removed", "changed", "rekeyed"), 0)
-        for change in self.changes:
-            counts[change.kind] += 1
+        kinds = Counter(map(attrgetter("kind"), self.changes))
+        counts = {kind: kinds[kind] for kind in ("added", "removed", "changed", "rekeyed")}
         return {**counts, "unchanged": self.unchanged}
 
 
@@ -60,69 +58,85 @@ def compare(old: Sequence[Summary], new: Sequence[Summary]) -> Comparison:
     """Both are in line order."""
     targets = {text: parse_target(text) for text in {s.target for side in (old, new) for s in side}}
     before, after = _best(old, targets), _best(new, targets)
-    lost = lost_keys(old, new)
-    lost_lines = {summary.line for summary in lost}
-    groups: dict[tuple[bool, Kind], list[Change]] = defaultdict(list)
-    unchanged = 0
-    rehashed = _rehashed(before, after)
+    _follow_rehashing(before, after)
+    groups: dict[Kind, list[Change]] = {kind: [] for kind in KINDS}
+    # Most keys are seen here to be kept, which spares `lost_keys` a look at them.
+    in_doubt = _runners_up(old, before)
     for identity, was in before.items():
-        now = after.pop(rehashed.get(identity, identity), None)
-        kind: Kind
+        now = after.pop(identity, None)
+        if now is None or was.key != now.key or was.target != now.target:
+            in_doubt.append(was)
         if now is None:
-            kind = "removed"
+            groups["removed"].append(Change("removed", was, None))
         elif was.cost != now.cost or was.config != now.config:
-            kind = "changed"
+            ratio = now.cost / was.cost if was.cost and now.cost else None
+            groups["changed"].append(Change("changed", was, now, ratio))
         elif was.key != now.key or targets[was.target].spelling != targets[now.target].spelling:
-            kind = "rekeyed"
+            groups["rekeyed"].append(Change("rekeyed", was, now, 1.0 if was.cost else None))
+    unchanged = len(before) - sum(map(len, groups.values()))
+    groups["added"] = [Change("added", None, now) for now in after.values()]
+    lost = lost_keys(sorted(in_doubt), new)
+    return Comparison(_lost_first(chain(*groups.values()), lost), unchanged, lost)
+
+
+def _runners_up(summaries: Sequence[Summary], best: dict[Identity, Summary]) -> list[Summary]:
+    if len(best) == len(summaries):
+        return []
+    winners = {summary.line for summary in best.values()}
+    return [summary for summary in summaries if summary.line not in winners]
+
+
+def _lost_first(changes: Iterable[Change], lost: Sequence[Summary]) -> list[Change]:
+    lines = {summary.line for summary in lost}
+    if not lines:
+        return list(changes)
+    losing, others = [], []
+    for change in changes:
+        if change.old and change.old.line in lines:
+            losing.append(change._replace(lost=True))
         else:
-            unchanged += 1
-            continue
-        is_lost = was.line in lost_lines
-        groups[is_lost, kind].append(Change(kind, was, now, is_lost))
-    groups[False, "added"] = [Change("added", None, now, False) for now in after.values()]
-    changes = [c for is_lost in (True, False) for kind in KINDS for c in groups[is_lost, kind]]
-    return Comparison(changes, unchanged, lost)
+            others.append(change)
+    return losing + others
 
 
-def _rehashed(before: dict[Any, Summary], after: dict[Any, Summary]) -> dict[Any, Any]:
-    """Pairs one measurement of one schedule that a TVM upgrade filed under another hash."""
+def _follow_rehashing(before: dict[Identity, Summary], after: dict[Identity, Summary]) -> None:
+    """Files a measurement that a TVM upgrade gave another hash under its old identity again."""
+    # A log has one format, so one record tells whether any key is a hash.
+    if not after or not is_hashed((next(iter(after.values())).template,)):
+        return
     arrived = {
         (s.config, s.cost, identity[1]): identity
         for identity, s in after.items()
-        if is_hashed((s.template,)) and identity not in before
+        if identity not in before
     }
-    if not arrived:
-        return {}
-    return {
-        identity: arrived.pop((s.config, s.cost, identity[1]), identity)
-        for identity, s in before.items()
-        if identity not in after
-    }
+    for identity, s in before.items():
+        if identity not in after and (moved := arrived.pop((s.config, s.cost, identity[1]), None)):
+            after[identity] = after.pop(moved)
 
 
 def lost_keys(old: Sequence[Summary], new: Sequence[Summary]) -> list[Summary]:
-    kept = {(s.key, s.target) for s in new if s.cost is not None}
-    moved = {
-        (s.key, s.target): s
-        for s in reversed(old)
-        if s.cost is not None and (s.key, s.target) not in kept
-    }
-    if not moved:
-        return []
-    offered = defaultdict(list)
-    for key, target in kept:
-        offered[key].append(parse_target(target))
-    lost = (
-        summary
-        for summary in moved.values()
-        if not any(matches(t, parse_target(summary.target)) for t in offered.get(summary.key, ()))
-    )
-    return sorted(lost)
+    """The best old record of each key and target that no new record answers, in line order."""
+    keys = {summary.key for summary in old}
+    offered = defaultdict(set)
+    for summary in new if keys else ():
+        if summary.key in keys and summary.cost is not None:
+            offered[summary.key].add(summary.target)
+    lost: dict[tuple[int, str], Any] = {}
+    for summary in old:
+        if summary.cost is None or _answers(offered.get(summary.key, ()), summary.target):
+            continue
+        if summary.cost < lost.setdefault((summary.key, summary.target), summary).cost:
+            lost[summary.key, summary.target] = summary
+    return sorted(lost.values())
 
 
-def _best(summaries: Sequence[Summary], targets: dict[str, Target]) -> dict[Any, Summary]:
+def _answers(stored: Collection[str], asked: str) -> bool:
+    return asked in stored or any(matches(parse_target(t), parse_target(asked)) for t in stored)
+
+
+def _best(summaries: Sequence[Summary], targets: dict[str, Target]) -> dict[Identity, Summary]:
     identities = {text: target.identity for text, target in targets.items()}
-    best: dict[tuple[int, str], Any] = {}
+    best: dict[Identity, Any] = {}
     for summary in summaries:
         if summary.cost is not None:
             identity = summary.signature, identities[summary.target]

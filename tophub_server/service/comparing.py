@@ -1,6 +1,8 @@
 """Diffs of stored versions, a page at a time."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -31,11 +33,24 @@ class Filter:
 
 def comparison(hub: Hub, old: Version, new: Version) -> Comparison:
     def make() -> Comparison:
-        with hub.database.reading() as connection:
+        with collector_paused(), hub.database.reading() as connection:
             return compare(*(contents.summaries(connection, v.content) for v in (old, new)))
 
     found: Comparison = hub.comparisons.obtain((old.content, new.content), make)
     return found
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Summaries form no cycles, yet searching them for some would double the time of a diff."""
+    if not gc.isenabled():  # Whoever paused it will start it again.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def entries(

@@ -1,6 +1,7 @@
 """Reading the records of a version."""
 
 from collections.abc import Collection, Iterator
+from sys import intern
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Select, and_, bindparam, func, select, union
@@ -84,7 +85,13 @@ def walk(database: Database, content: Content) -> Iterator[Line]:
 
 def summaries(connection: Connection, content: Content) -> list[Summary]:
     query = select(*SUMMARY_COLUMNS).where(HELD).order_by(entries.c.line)
-    return list(map(Summary._make, connection.execute(query, parameters(content)).all()))
+    # No column needs converting, and the driver's own rows come in half the time. Few templates
+    # and targets differ, and a copy of each would take much of a summary's memory.
+    with connection.execute(query, parameters(content)) as result:
+        return [
+            Summary(line, signature, key, config, cost, intern(name), intern(target))
+            for line, signature, key, config, cost, name, target in result.cursor
+        ]
 
 
 def same_records(connection: Connection, first: Content, second: Content) -> bool:
