@@ -1,6 +1,7 @@
 """The pages that an address alone describes."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -8,11 +9,18 @@ from fastapi.responses import StreamingResponse
 
 from tophub_server.dashboard import exports
 from tophub_server.dashboard.rendering import HEADERS, respond
-from tophub_server.dashboard.site import READ, PageNumber, Served
+from tophub_server.dashboard.site import READ, PageNumber, Served, Site
 from tophub_server.service.browsing import activity, packages, records, search
 from tophub_server.service.browsing.diffs import Filter, Review
+from tophub_server.service.comparing import collector_paused
 
-router = APIRouter()
+
+async def _with_right_of_way(site: Served) -> AsyncIterator[None]:
+    with site.library.right_of_way.taken():
+        yield
+
+
+router = APIRouter(dependencies=[Depends(_with_right_of_way)])
 
 
 @router.api_route("/", methods=READ)
@@ -41,32 +49,36 @@ def record_details(
     return respond(request, "record.html", document)
 
 
-def _review(
-    site: Served,
-    package: str,
-    only: Annotated[Filter, Depends()],
-    old: Annotated[str, Query(alias="from")] = "",
-    new: Annotated[str, Query(alias="to")] = "",
-) -> Review:
-    return Review.of(site.library, package, old, new, only)
+@dataclass(frozen=True)
+class _DiffAddress:
+    package: str
+    only: Annotated[Filter, Depends()]
+    old: Annotated[str, Query(alias="from")] = ""
+    new: Annotated[str, Query(alias="to")] = ""
+
+    def review(self, site: Site) -> Review:
+        return Review.of(site.library, self.package, self.old, self.new, self.only)
 
 
-Reviewed = Annotated[Review, Depends(_review)]
+DiffAddress = Annotated[_DiffAddress, Depends()]
 
 
 @router.api_route("/packages/{package}/diff", methods=READ)
-def diff(request: Request, review: Reviewed, page: PageNumber = 1) -> Response:
-    document = review.page(page)
-    return respond(request, "diff.html", document, old=document["from"], new=document["to"])
+def diff(request: Request, site: Served, asked: DiffAddress, page: PageNumber = 1) -> Response:
+    with collector_paused():
+        document = asked.review(site).page(page)
+        return respond(request, "diff.html", document, old=document["from"], new=document["to"])
 
 
 @router.get("/packages/{package}/diff.csv")
-def diff_as_csv(review: Reviewed) -> Response:
+def diff_as_csv(site: Served, asked: DiffAddress) -> Response:
+    review = asked.review(site)
     return _download(review, exports.as_csv(review), "csv", "text/csv")
 
 
 @router.get("/packages/{package}/diff.json")
-def diff_as_json(review: Reviewed) -> Response:
+def diff_as_json(site: Served, asked: DiffAddress) -> Response:
+    review = asked.review(site)
     return _download(review, exports.as_json(review), "json", "application/json")
 
 

@@ -16,6 +16,7 @@ _FAMILIES = {
     "conv": "convolution",
     "conv_transpose": "transposed convolution",
     "batch_matmul": "batch matmul",
+    "hashed": "hashed workload",
     "unknown": "undeclared",
 }
 _SCALARS = ("strides", "dilation", "groups", "output_padding")
@@ -107,7 +108,7 @@ def sides(difference: Mapping[str, Any]) -> tuple[str, str]:
 
 def prose(text: str) -> Markup:
     """One of our own messages, in which backticks mark a command."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def sentence(text: str) -> str:

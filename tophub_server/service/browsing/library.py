@@ -4,10 +4,11 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from tophub_server.core import standing
+from tophub_server.core.index import is_hashed
 from tophub_server.core.targets import parse_target
 from tophub_server.core.verdicts import Verdict
-from tophub_server.service.browsing.derived import Derived
-from tophub_server.service.browsing.survey import Survey
+from tophub_server.service.browsing.derived import PROMPT_RECORDS, Derived, RightOfWay
+from tophub_server.service.browsing.survey import Survey, Totals
 from tophub_server.service.caching import Cache
 from tophub_server.service.hub import Hub
 from tophub_server.store import browsing, contents
@@ -33,27 +34,40 @@ class Group(NamedTuple):
 class Library:
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
+        self.right_of_way = RightOfWay()
         self.tallies: Derived[dict[str, int]] = Derived(Cache(10_000))
         """The counts of a diff, by the contents compared."""
         self._surveys: Derived[Survey] = Derived(Cache(CACHED_RECORDS, lambda s: len(s.facts)))
+        self._totals: Cache[Totals] = Cache(10_000)
         self._groups: Cache[list[Group]] = Cache(50_000, lambda groups: len(groups) + 1)
         self._rulings: Cache[dict[int, Verdict]] = Cache(250_000, lambda held: len(held) + 100)
 
     def survey(self, version: Version) -> Survey | None:
         """`None` while a large version is being read."""
         hub, content = self.hub, version.content
-        return self._surveys.get(
-            content, content.records, lambda: Survey(hub.indexes.records(content), hub.registry)
-        )
+
+        def make() -> Survey:
+            records = hub.indexes.records(content)
+            if content.records > PROMPT_RECORDS:
+                records = self.right_of_way.yielding(records)
+            survey = Survey(records, hub.registry)
+            self._totals.obtain(content, lambda: survey.totals)
+            return survey
+
+        return self._surveys.get(content, content.records, make)
+
+    def totals(self, version: Version) -> Totals | None:
+        """A survey's totals, which are kept long after the survey has made room for others."""
+        totals = self._totals.get(version.content)
+        if totals is None and (survey := self.survey(version)):
+            return survey.totals
+        return totals
 
     def groups(self, version: Version) -> list[Group]:
         def count() -> list[Group]:
             with self.hub.database.reading() as connection:
                 census = contents.census(connection, version.content)
-            return [
-                Group(template, self.family(template), target, parse_target(target).device, n)
-                for template, target, n in census
-            ]
+            return [self.group(*counted) for counted in census]
 
         return self._groups.obtain(version.content, count)
 
@@ -67,12 +81,14 @@ class Library:
 
         return self._rulings.obtain((version.content, self.hub.catalog.generation), load)
 
-    def family(self, template: str) -> str:
+    def group(self, template: str, target: str, records: int) -> Group:
         declared = self.hub.registry.template(template)
-        return declared.family if declared else "unknown"
+        undeclared = "hashed" if is_hashed((template,)) else "unknown"
+        family = declared.family if declared else undeclared
+        return Group(template, family, target, parse_target(target).device, records)
 
 
-def totals(groups: list[Group], by: str) -> dict[str, int]:
+def counts_by(groups: list[Group], by: str) -> dict[str, int]:
     """Records for each value of one of `Group`'s fields, the most first."""
     counts: Counter[str] = Counter()
     for group in groups:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tophub_server.core.target_kinds import PINNED_PACKAGES
 from tophub_server.service.browsing import diffs
-from tophub_server.service.browsing.library import Library, totals
+from tophub_server.service.browsing.library import Library, counts_by
 from tophub_server.service.browsing.paging import Page
 from tophub_server.service.browsing.survey import spans
 from tophub_server.service.publishing import stored_findings, version_json
@@ -18,7 +18,7 @@ def package_list(library: Library, page_number: int) -> dict[str, Any]:
     catalog = library.hub.fresh_catalog()
     names = catalog.packages()
     page = Page.of(len(names), page_number)
-    listed = []
+    listed: list[dict[str, Any]] = []
     for name in page.take(names):
         newest = catalog.newest(name)
         overview = _overview(library, newest) if newest else None
@@ -66,9 +66,9 @@ def version_details(
 def _overview(library: Library, version: Version) -> dict[str, Any]:
     groups, rulings = library.groups(version), library.rulings(version).values()
     return version_json(version) | {
-        "devices": totals(groups, "device"),
-        "families": totals(groups, "family"),
-        "templates": totals(groups, "template"),
+        "devices": counts_by(groups, "device"),
+        "families": counts_by(groups, "family"),
+        "templates": counts_by(groups, "template"),
         "keys": _keys(library, version),
         "verdicts": dict(Counter(ruled.verdict for ruled in rulings).most_common()),
         "validated": sum(ruled.verdict not in ("unsupported", "timeout") for ruled in rulings),
@@ -76,11 +76,11 @@ def _overview(library: Library, version: Version) -> dict[str, Any]:
 
 
 def _keys(library: Library, version: Version) -> dict[str, Any] | None:
-    survey = library.survey(version)
-    if survey is None:
+    totals = library.totals(version)
+    if totals is None:
         return None
-    releases = [reach._asdict() | {"releases": spans(reach.releases)} for reach in survey.reach]
-    return {"dead": survey.dead, "missed": survey.missed, "releases": releases[::-1]}
+    releases = [reach._asdict() | {"releases": spans(reach.releases)} for reach in totals.reach]
+    return {"dead": totals.dead, "missed": totals.missed, "releases": releases[::-1]}
 
 
 def _step(library: Library, versions: list[Version], version: Version) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from tophub_server.core.errors import BadInput
+from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.verdicts import Outcome
-from tophub_server.service.browsing.library import Library, choices
+from tophub_server.service.browsing.library import CACHED_RECORDS, Library, choices
 from tophub_server.service.browsing.paging import Page
 from tophub_server.service.browsing.records import record_summary
 from tophub_server.service.browsing.survey import Facts, Finder, Survey
@@ -51,7 +51,8 @@ def search_records(library: Library, search: Search, page_number: int) -> dict[s
         versions = [catalog.version(search.package, search.version or None)]
     else:
         versions = catalog.matching("*")
-    surveys = [library.survey(version) for version in versions]
+    surveys = _surveys(library, versions) if search.needs_survey else [None] * len(versions)
+    totals = filter(None, map(library.totals, versions))
     found = [
         (version, _lines(library, version, survey, search, shape))
         for version, survey in zip(versions, surveys, strict=True)
@@ -67,10 +68,19 @@ def search_records(library: Library, search: Search, page_number: int) -> dict[s
             **choices([group for version in versions for group in library.groups(version)]),
             "packages": catalog.packages(),
             "versions": numbers[::-1],
-            "dtypes": sorted({dtype for survey in surveys if survey for dtype in survey.dtypes}),
+            "dtypes": sorted({dtype for total in totals for dtype in total.dtypes}),
             "verdicts": VERDICTS,
         },
     }
+
+
+def _surveys(library: Library, versions: Sequence[Version]) -> Sequence[Survey | None]:
+    if len(versions) > 1 and sum(version.content.records for version in versions) > CACHED_RECORDS:
+        raise TooLarge(
+            f"a search by shape, dtype or key reads up to {CACHED_RECORDS:,} records; "
+            "choose a package"
+        )
+    return [library.survey(version) for version in versions]
 
 
 def _shape_pattern(text: str) -> re.Pattern[str]:

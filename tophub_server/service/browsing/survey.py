@@ -40,6 +40,13 @@ class Reach(NamedTuple):
     """Target options on which these releases abort the load of the whole log."""
 
 
+class Totals(NamedTuple):
+    dead: int
+    missed: int
+    reach: list[Reach]
+    dtypes: frozenset[str]
+
+
 class Survey:
     def __init__(self, records: Iterable[Record], registry: Registry) -> None:
         self.facts: dict[int, Facts] = {}
@@ -51,10 +58,12 @@ class Survey:
             self.facts[record.line] = Facts(shapes, dtypes, finder.releases(record))
             if record.format == "autotvm" and record.legacy_key is None:
                 targets.add(record.target)
-        self.dtypes = sorted(frozenset().union(*shared))
-        self.missed = sum(facts.is_missed for facts in self.facts.values())
-        self.dead = sum(facts.is_dead for facts in self.facts.values())
-        self.reach = _reach(self.facts.values(), targets)
+        self.totals = Totals(
+            dead=sum(facts.is_dead for facts in self.facts.values()),
+            missed=sum(facts.is_missed for facts in self.facts.values()),
+            reach=_reach(self.facts.values(), targets),
+            dtypes=frozenset().union(*shared),
+        )
 
 
 class Finder:

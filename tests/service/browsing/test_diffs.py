@@ -1,0 +1,87 @@
+import random
+
+from tests.support.pages import page, store, twin
+from tests.support.trials import layers, transposed, trial
+
+DIFF = "/packages/team/diff"
+
+
+def sizes(document):
+    return [entry["signature"]["fields"]["data"][1][2] for entry in document["entries"]]
+
+
+def test_lost_keys_come_first_then_the_worst_regression_and_additions_last(api):
+    old = layers(6, cost=1.0) + trial(transposed(7, None), 1.0)
+    costs = {1: 0.5, 2: 0.25, 3: 2.0, 4: 3.0, 6: 1.0, 7: 1.0, 8: 1.0}
+    new = b"".join(trial(transposed(size), cost) for size, cost in costs.items())
+    store(api, "team", old, new)
+
+    document = twin(api, DIFF)
+
+    assert sizes(document) == [5, 7, 4, 3, 2, 1, 8]
+    assert document["last_release"] == {"loses": 1, "gains": 1}
+    expected = {"lost": [5, 7], "slower": [4, 3], "faster": [2, 1], "changed": [4, 3, 2, 1]}
+    for kind, wanted in (expected | {"added": [8], "removed": [5], "rekeyed": [7]}).items():
+        assert sizes(twin(api, DIFF, kind=kind)) == wanted
+        assert document["summary"][kind] == len(wanted)
+
+
+def test_entries_are_filtered_by_operator_and_device(api):
+    added = (
+        trial(transposed(2), target="llvm -model=pi") + trial(["mine", 1]) + trial(transposed(3))
+    )
+    store(api, "team", layers(1), layers(1) + added)
+
+    def lines(**only):
+        return [entry["to"]["line"] for entry in twin(api, DIFF, **only)["entries"]]
+
+    assert lines(device="pi") == [2]
+    assert lines(operator="mine") == [3]
+    assert lines(operator="conv_transpose", device="epyc") == [4]
+    assert "Show all entries" in page(api, DIFF, device="pi", operator="mine").text
+
+
+def test_a_lost_key_is_listed_although_the_operators_best_record_is_unchanged(api):
+    store(api, "team", trial(cost=1.0) + trial(transposed(8, None), 2.0), trial(cost=1.0))
+    document = twin(api, DIFF)
+    assert [(e["kind"], e["from"]["line"]) for e in document["entries"]] == [("lost", 2)]
+    assert (document["summary"]["lost"], document["summary"]["removed"]) == (1, 0)
+    assert "This spelling of the key is gone" in page(api, DIFF).text
+
+
+def test_a_key_with_several_trials_is_lost_once_with_its_best(api):
+    store(api, "team", trial(cost=2.0) + trial(cost=1.0), trial(transposed(9)))
+    [entry] = twin(api, DIFF, kind="lost")["entries"]
+    assert (entry["kind"], entry["lost"], entry["from"]["line"]) == ("removed", True, 2)
+
+
+def test_a_malformed_key_is_blamed_on_the_version_that_brought_it_and_no_later_one(api):
+    malformed = transposed(9, None)
+    malformed[2].append([0, 0])
+    store(api, "team", trial(), trial() + trial(malformed), trial() + trial(malformed, cost=0.001))
+    assert "Line 2 was malformed by v0.02" in page(api, DIFF, to="v0.02", kind="slower").text
+    assert twin(api, DIFF, to="v0.03")["broken"] == []
+
+
+def test_a_target_option_that_aborts_tvms_load_is_flagged(api):
+    store(api, "team", trial(), trial() + trial(transposed(9), target="llvm -link-params=0"))
+    assert "Line 2 stops TVM from loading v0.02" in page(api, DIFF).text
+    assert twin(api, DIFF, **{"from": "v0.02", "to": "v0.01"})["broken"] == []
+
+
+def test_by_default_a_version_is_compared_with_the_last_one_that_is_not_yanked(api):
+    store(api, "team", *(trial(cost=cost) for cost in (1.0, 2.0, 3.0)))
+    api.http.post("/v1/packages/team/versions/v0.02/yank", json={"reason": "noisy"})
+    document = twin(api, DIFF)
+    assert (document["from"]["version"], document["to"]["version"]) == ("v0.01", "v0.03")
+    assert "Nothing differs" in page(api, DIFF, to="v0.01").text
+
+
+def test_the_plot_thins_a_crowd_and_keeps_the_outlier_and_the_slight_regression(api):
+    chance = random.Random(0)
+    costs = [50.0, 1.0001, *(chance.uniform(0.9, 0.99) for _ in range(98))]
+    new = b"".join(trial(transposed(size), cost) for size, cost in enumerate(costs, 1))
+    store(api, "team", layers(100, cost=1.0), new)
+    plotted = {point["to"] for point in twin(api, DIFF)["plot"]}
+    assert {50.0, 1.0001} < plotted
+    assert len(plotted) < 10
