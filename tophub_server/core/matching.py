@@ -155,12 +155,14 @@ def _mismatch(query: Query, found: Located, registry: Registry) -> Finding:
     if stored_legacy != query.legacy:
         formats = {True: "0.1", False: "0.2"}
         fields += (FieldDifference("format", formats[stored_legacy], formats[query.legacy]),)
-    how = "; ".join(map(str, fields)) or "format 0.1, which TVM 0.7 and later skip"
-    return Finding(
-        "signature_mismatch",
-        "warning",
-        f"TVM would miss: {found.place} holds this operator under another key ({how}). "
-        "The record is re-keyed as asked; `tophub migrate` repairs a whole log.",
-        record.line,
-        fields,
+    message = (
+        f"TVM would miss: {found.place} holds this operator under another key "
+        f"({'; '.join(map(str, fields))}). "
+        "The record is re-keyed as asked; `tophub migrate` repairs a whole log."
     )
+    if not fields:
+        message = (
+            f"{found.place} has this key in format 0.1, which TVM 0.7 and later skip. "
+            "The record is given in format 0.2."
+        )
+    return Finding("signature_mismatch", "warning", message, record.line, fields)

@@ -111,7 +111,11 @@ class _Selection:
         return self._screen is None or self._verdicts[record.digest][1].verdict == "correct"
 
     def findings(self) -> list[Finding]:
-        found = [*self.winners.reader.findings, *self.winners.findings()]
+        screened = {line for line, _ in self._verdicts.values()}
+        notes = (
+            f for f in self.winners.findings() if f.code != "refuted" or f.line not in screened
+        )
+        found = [*self.winners.reader.findings, *notes]
         for line, verdict in self._verdicts.values():
             if verdict.verdict != "correct":
                 code = "refuted" if verdict.verdict in standing.FAULTS else "not_validated"
