@@ -90,6 +90,14 @@ def test_real_tvm_makes_a_tuning_task_of_a_miss(server, legacy_python, tmp_path)
     )
 
 
+def test_the_server_validates_a_version_and_lookups_show_the_verdict(server):
+    server.upload("cli-d", layers(3, first=2))
+    run = server.cli("validate", "cli-d", "--on-server", "--line", 2, "--json")
+    assert [(v["line"], v["verdict"]) for v in printed(run)["verdicts"]] == [(2, "correct")]
+    assert server.lookup("cli-d", TARGET, transposed(3))["verdicts"] == printed(run)["verdicts"]
+    assert server.cli("validate", "cli-d", "--on-server", "--seed", 1).returncode == 2
+
+
 def test_a_token_is_made_used_and_revoked(server, write):
     secret = server.cli("token", "create", "cli-bot", "--package", "cli-c").stdout.strip()
     as_bot = server.env | {"TOPHUB_TOKEN": secret}

@@ -6,9 +6,15 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from urllib.parse import urlencode
 
+import msgspec
+
+from tophub_server.cli import remote
 from tophub_server.cli.common import ANSWER_IS_NO, COULD_NOT_RUN, note, print_json, say
 from tophub_server.cli.display import print_table, progress_bar
+from tophub_server.cli.sources import StoredSource
+from tophub_server.client.api import version_path
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
 from tophub_server.core.verdicts import Verdict
@@ -17,6 +23,7 @@ from tophub_server.formats.text import read_text
 from tophub_server.validation.runner import Runner
 from tophub_server.vta.hardware import from_config
 
+_POLL_SECONDS = 1
 _NOTE_SECONDS = 30
 """Without a terminal for a progress bar, a line on stderr is this far from the next."""
 
@@ -75,6 +82,24 @@ def with_progress(
                 last_note = time.monotonic()
 
         return runner.validate(records, modules, advance)
+
+
+def on_server(
+    source: str, engine: str | None, lines: Sequence[int] | None
+) -> tuple[list[Record], list[Verdict]]:
+    """Start a job and wait for it. It goes on if this command is interrupted."""
+    version, transport = remote.client().version(source), remote.transport()
+    pinned = f"{version['package']}@{version['version']}"
+    records = chosen(pinned, StoredSource(pinned).log(), lines)
+    query = urlencode({"engine": engine or "current", "line": lines or ()}, doseq=True)
+    job = transport.json("POST", f"{version_path(pinned)}/validations?{query}")
+    with progress_bar() as bar:
+        task = bar.add_task("Validating", total=job["total"])
+        while job["status"] != "done":
+            time.sleep(_POLL_SECONDS)
+            job = transport.json("GET", f"/v1/validations/{job['id']}")
+            bar.update(task, completed=job["done"])
+    return records, msgspec.convert(job["verdicts"], list[Verdict])
 
 
 def report(records: Sequence[Record], verdicts: Sequence[Verdict], as_json: bool) -> None:
