@@ -89,3 +89,11 @@ def test_a_convolution_is_judged_by_the_length_of_its_own_sums(kernel, groups, t
     expected = convolve(conv, *convolution_inputs(conv, 0))
     actual = expected.astype("float32")
     assert compare_convolution(conv, actual, expected) == compare_products(actual, expected, terms)
+
+
+def test_the_zeros_of_a_transposed_convolution_do_not_widen_its_tolerance():
+    data, kernel = Tensor((1, 8, 4), "float32"), Tensor((8, 2, 64), "float32")
+    conv = Convolution(data, kernel, (32,), (0, 0), (1,), (0,), 1, "float32", transposed=True)
+    output = np.ones((1, 2, *conv.output_size), "float32")
+    sixteen_taps = compare_products(output, output, 8 * 2)
+    assert compare_convolution(conv, output, output).tolerance == sixteen_taps.tolerance

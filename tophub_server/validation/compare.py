@@ -93,6 +93,10 @@ def compare_convolution(
     if expected.ndim == conv.rank + 4:
         channels //= expected.shape[-2]  # VTA's layout has a second batch axis.
     terms = max(1, math.prod(conv.kernel.shape) // max(1, channels))
+    if conv.transposed:
+        # An output meets one tap in each stride; the zeros between inputs add no rounding.
+        met = (math.ceil(k / s) for k, s in zip(conv.kernel_size, conv.strides, strict=True))
+        terms = max(1, terms // math.prod(conv.kernel_size) * math.prod(met))
     return compare_products(actual, expected, terms, slack)
 
 
