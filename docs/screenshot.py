@@ -1,4 +1,4 @@
-"""Makes docs/diff.png from the starter packages. Run `python -m docs.screenshot` in the checkout."""
+"""Makes docs/diff.png from the starter packages. Run it as `python -m docs.screenshot`."""
 
 import sys
 import tempfile

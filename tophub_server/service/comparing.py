@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,12 @@ from tophub_server.core.diff import Change, Comparison, Kind, compare
 from tophub_server.core.targets import parse_target
 from tophub_server.service.diffs import described, diff_json
 from tophub_server.service.hub import Hub
-from tophub_server.store import contents
-from tophub_server.store.versions import Version
+from tophub_server.store import contents, differences
+from tophub_server.store.database import Connection
+from tophub_server.store.versions import Content, Version
+
+MANY_LINES = 10_000
+"""Where this many lines differ, reading both versions whole is as quick."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,25 @@ class Filter:
 def comparison(hub: Hub, old: Version, new: Version) -> Comparison:
     def make() -> Comparison:
         with collector_paused(), hub.database.reading() as connection:
-            return compare(*(contents.summaries(connection, v.content) for v in (old, new)))
+            return _compare_differences(connection, old.content, new.content) or compare(
+                *(contents.summaries(connection, version.content) for version in (old, new))
+            )
 
     found: Comparison = hub.comparisons.obtain((old.content, new.content), make)
     return found
+
+
+def _compare_differences(connection: Connection, old: Content, new: Content) -> Comparison | None:
+    """Reads only the operators of the lines that differ. `None` where that would not serve."""
+    touched = differences.touched_signatures(connection, old, new, MANY_LINES)
+    if touched is None:
+        return None
+    operators = differences.operators_by_target(connection, old)
+    if len(set(map(parse_target, operators))) < len(operators):
+        return None  # One target is written in two ways, so the counts would overlap.
+    part = compare(*(differences.summaries_of(connection, side, touched) for side in (old, new)))
+    compared = sum(change.old is not None for change in part.changes)
+    return replace(part, unchanged=sum(operators.values()) - compared)
 
 
 @contextmanager

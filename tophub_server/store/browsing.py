@@ -31,7 +31,8 @@ def verdicts_by_line(connection: Connection, content: Content) -> dict[int, list
         select(entries.c.line, verdicts.c.verdict, verdicts.c.evidence, verdicts.c.engine)
         .join_from(entries, verdicts, entries.c.digest == verdicts.c.digest)
         .where(HELD)
-        .order_by(verdicts.c.id)
+        # In line order, SQLite reads the entries as they lie, and not through another index.
+        .order_by(entries.c.line, verdicts.c.id)
     )
     found = defaultdict(list)
     for line, outcome, evidence, engine in connection.execute(query, parameters(content)):

@@ -1,6 +1,7 @@
 """Reading the records of a version."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 from sys import intern
 from typing import Any, NamedTuple
 
@@ -87,9 +88,10 @@ def summaries(connection: Connection, content: Content) -> list[Summary]:
     query = select(*SUMMARY_COLUMNS).where(HELD).order_by(entries.c.line)
     # No column needs converting, and the driver's own rows come in half the time. Few templates
     # and targets differ, and a copy of each would take much of a summary's memory.
+    make = partial(tuple.__new__, Summary)
     with connection.execute(query, parameters(content)) as result:
         return [
-            Summary(line, signature, key, config, cost, intern(name), intern(target))
+            make((line, signature, key, config, cost, intern(name), intern(target)))
             for line, signature, key, config, cost, name, target in result.cursor
         ]
 

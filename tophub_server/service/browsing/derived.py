@@ -20,7 +20,7 @@ class RightOfWay:
     """Lets long work in the background stand still while somebody waits for a page.
 
     A query gives up the interpreter lock at every row. Beside a thread that computes, it waits
-    for the lock each time, and takes ten times as long.
+    for the lock each time, and takes several times as long.
     """
 
     STRIDE = 100
