@@ -16,7 +16,8 @@ from urllib.parse import urlencode
 from benchmarks.harness import LEGACY_PYTHON
 from tests.support.servers import Server, clean_environment
 
-TARGET = "cuda -model=v100"
+# Without -arch, TVM would spend its time on a warning for each line.
+TARGET = "cuda -arch=sm_70 -model=v100"
 
 
 def workload(number: int, batch: int = 1) -> list[Any]:
@@ -133,4 +134,6 @@ def rate(port: int, requests: Sequence[bytes], count: int, connections: int = 16
 def in_legacy_tvm(script: str, *arguments: object) -> float:
     """Runs a script under TVM 0.19. Its last line of output is a time that it measured."""
     command = [str(LEGACY_PYTHON), "-c", script, *map(str, arguments)]
-    return float(subprocess.check_output(command, env=clean_environment(), text=True).split()[-1])
+    run = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-2000:]
+    return float(run.stdout.split()[-1])

@@ -1,13 +1,14 @@
 """Lookups. They are in the path of every build, so they parse and write their JSON themselves."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import lru_cache
 from typing import Annotated, Any
 from urllib.parse import parse_qs
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from starlette.concurrency import run_in_threadpool
 
 from tophub_server.api import schemas
@@ -17,7 +18,17 @@ from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.service.lookups import Ask, Outcome, Scope
 
-router = APIRouter(tags=["lookups"], responses={**documented(404), **NOT_MODIFIED})
+
+class _DirectRoute(APIRoute):
+    """Hands the endpoint its request. FastAPI's search for parameters costs more than a lookup."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
+
+router = APIRouter(
+    tags=["lookups"], responses={**documented(404), **NOT_MODIFIED}, route_class=_DirectRoute
+)
 
 _FLAGS = {"suggest": False, "same_model": False, "count": True}
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}

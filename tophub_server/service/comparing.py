@@ -69,6 +69,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # This files them as old at once; they would be searched twice on their way there.
+        gc.freeze()
+        gc.unfreeze()
         gc.enable()
 
 

@@ -35,7 +35,8 @@ def import_log(
     checked_package(package)
     message = checked_message(message)
     with Spool() as raw, Spool() as staged:
-        received = Received(body, hub.settings.max_log_bytes, raw)
+        with hub.parsing:
+            received = Received(body, hub.settings.max_log_bytes, raw)
         with hub.database.reading() as connection:
             if repeated := _repeated(connection, package, number, received):
                 hub.catalog.refresh()

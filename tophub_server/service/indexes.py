@@ -1,5 +1,6 @@
 """Stored versions as lookup indexes. Versions never change, so nothing here is invalidated."""
 
+import threading
 from collections.abc import Collection, Iterator, Sequence
 
 from tophub_server.core.index import Entry, Index, MemoryIndex, signature_hash
@@ -22,13 +23,20 @@ class Indexes:
     def __init__(self, database: Database, registry: Registry) -> None:
         self._database, self._registry = database, registry
         self._held: Cache[tuple[MemoryIndex, int]] = Cache(CACHED_RECORDS, lambda held: held[1])
+        self._loading = threading.Lock()
 
     def of(self, content: Content) -> Index:
         if content.records > IN_MEMORY_RECORDS:
             return StoredIndex(self._database, content, self._registry)
-        return self._held.obtain(
-            content, lambda: (MemoryIndex(self.records(content), self._registry), content.records)
-        )[0]
+        held = self._held.get(content)
+        if held is None:
+            # Builds that start together ask together, and one of them loads the version for all.
+            with self._loading:
+                held = self._held.obtain(content, lambda: self._load(content))
+        return held[0]
+
+    def _load(self, content: Content) -> tuple[MemoryIndex, int]:
+        return MemoryIndex(self.records(content), self._registry), content.records
 
     def records(self, content: Content) -> Iterator[Record]:
         """Every record of a version, in line order."""

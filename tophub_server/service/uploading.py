@@ -60,7 +60,8 @@ def upload_log(
         checked_model(upload.model)
     with ExitStack() as stack:
         raw, lines, staged = (stack.enter_context(Spool()) for _ in range(3))
-        received = Received(body, hub.settings.max_log_bytes, raw)
+        with hub.parsing:
+            received = Received(body, hub.settings.max_log_bytes, raw)
         selection = _Selection(hub, upload, received, lines, screen)
         winners, findings = selection.winners, selection.findings()
         with hub.parsing:

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from math import inf, log10
+from math import inf
 from operator import attrgetter, gt, lt
 from typing import Any, Literal, get_args
+
+import numpy as np
 
 from tophub_server.core.diff import Change, Comparison, describe
 from tophub_server.core.errors import BadInput
@@ -228,11 +230,12 @@ def _points(changes: Sequence[Change]) -> list[dict[str, float]]:
     plotted: list[Any] = [change for change in changes if change.ratio and change.ratio < inf]
     if not plotted:
         return []
-    places = [log10(change.old.cost) for change in plotted]
-    rises = [log10(change.ratio) for change in plotted]
-    cell = max(max(places) - min(places), max(rises) - min(rises), 0.5) * PLOT_RESOLUTION
-    chosen = {
-        (place // cell, rise // cell, rise == 0): change
-        for place, rise, change in zip(places, rises, plotted, strict=True)
-    }
-    return [{"from": change.old.cost, "to": change.new.cost} for change in chosen.values()]
+    places = np.log10([change.old.cost for change in plotted])
+    rises = np.log10([change.ratio for change in plotted])
+    cell = max(np.ptp(places), np.ptp(rises), 0.5) * PLOT_RESOLUTION
+    columns, rows = ((axis / cell - axis.min() / cell).astype(int) for axis in (places, rises))
+    _, firsts = np.unique(
+        (columns * (rows.max() + 1) + rows) * 3 + np.sign(rises), return_index=True
+    )
+    chosen = (plotted[index] for index in firsts)
+    return [{"from": change.old.cost, "to": change.new.cost} for change in chosen]
