@@ -43,7 +43,12 @@ def measure() -> Iterator[Row]:
                     (many, workload(in_large), "hit"),
                     (many, workload(missed, batch=2), "miss"),
                 )
-                rounds.append([to.timed(lookup_request("p", TARGET, w), s) for to, w, s in asked])
+                # A server that has just answered is quicker, so the order is drawn each time.
+                times = [0.0] * len(asked)
+                for index in chance.sample(range(len(asked)), len(asked)):
+                    connection, key, status = asked[index]
+                    times[index] = connection.timed(lookup_request("p", TARGET, key), status)
+                rounds.append(times)
     base, hit, miss = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
     name = f"Median lookup with {LARGE:,} stored signatures, against {SMALL:,}"
     yield Row(name, hit / base, "×", 1.5, 1.1, detail=f"{hit:.2f} ms; {base:.2f} ms")

@@ -28,8 +28,8 @@ def measure() -> Iterator[Row]:
 def _speed() -> Row:
     with scratch_server() as server:
         log = synthetic_log(server.folder / "log", records=100, trials=1000)
-        ours = statistics.median(upload(server, f"p{number}", log) for number in range(3))
-        theirs = in_legacy_tvm(LOAD, log)
+        rounds = [(upload(server, f"p{n}", log), in_legacy_tvm(LOAD, log)) for n in range(3)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     name = "Upload of 100,000 trials until committed, against TVM 0.19's `load_from_file`"
     return Row(name, theirs / ours, "×", 10, 20, True, f"{ours:.2f} s; TVM {theirs:.1f} s")
 

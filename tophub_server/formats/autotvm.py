@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
@@ -45,6 +45,11 @@ class _NestedLine(_Line):
     config: _NestedConfig
 
 
+class _SkimmedLine(_Line):
+    config: msgspec.Raw  # type: ignore[assignment]
+
+
+_skim_line = msgspec.json.Decoder(_SkimmedLine).decode
 _decode_line = msgspec.json.Decoder(_Line).decode
 _decode_nested_line = msgspec.json.Decoder(_NestedLine).decode
 _decode_usual_input = msgspec.json.Decoder(
@@ -52,7 +57,6 @@ _decode_usual_input = msgspec.json.Decoder(
 ).decode
 _decode_input = msgspec.json.Decoder(tuple[str, str, list[Any], msgspec.Raw]).decode
 _REFUSALS = (msgspec.MsgspecError, UnicodeError, RecursionError)
-_ANY_REFUSAL = (*_REFUSALS, BadInput)
 _MAX_BARS = 10_000
 _knob: Callable[[Any], Knob] = partial(tuple.__new__, Knob)
 
@@ -80,26 +84,35 @@ def decode_usual(text: bytes, line: int) -> Record | None:
     return _record(parsed, text, line)
 
 
-def loses(bars: dict[bytes, float], text: bytes) -> bool:
-    """Whether this is a sound line that costs no less than an earlier one of the very same task.
+def contenders(bars: dict[bytes, float], lines: Sequence[bytes]) -> Iterator[int]:
+    """The index of each line but the sound ones that lose to an earlier trial of the same task.
 
-    It checks the line and builds nothing. `bars` holds the lowest cost of each task so far.
+    Those are checked, and never built. `bars` holds the lowest cost of each task so far.
     """
-    try:
-        parsed = _decode_line(text)
-        task = bytes(parsed.input)
-        costs, error_no, _, _ = parsed.result
-        cost = math.inf if error_no or not costs else sum(costs) / len(costs)
-        if task not in bars:
-            _task(task)
-        elif cost >= bars[task]:
-            return True
-    except _ANY_REFUSAL:
-        return False
-    if len(bars) >= _MAX_BARS:
-        bars.clear()
-    bars[task] = cost
-    return False
+    forms: set[bytes] = set()
+    raw_task, task = None, b""
+    for index, text in enumerate(lines):
+        try:
+            parsed = _skim_line(text)
+            # Reading a config takes as long as all the rest, and most differ in digits alone.
+            form = bytes(parsed.config).translate(None, b"0123456789")
+            if form not in forms:
+                _decode_line(text)
+                forms.add(form)
+            if parsed.input != raw_task:
+                _task(bytes(parsed.input))
+                raw_task, task = parsed.input, bytes(parsed.input)
+            costs, error_no, _, _ = parsed.result
+            cost = math.inf if error_no or not costs else sum(costs) / len(costs)
+            if task in bars and cost >= bars[task]:
+                continue
+        except (*_REFUSALS, BadInput):
+            pass
+        else:
+            if len(bars) >= _MAX_BARS:
+                bars.clear()
+            bars[task] = cost
+        yield index
 
 
 def to_json(record: Record) -> dict[str, Any]:

@@ -17,6 +17,9 @@ from tophub_server.formats.json_lines import NotJson, load
 MAX_BROKEN_LINES = 1000
 """A file with more is no log, and reading stops."""
 
+Sift = Callable[[list[bytes]], Iterable[int]]
+"""Picks the lines of a block to read. It may pass over AutoTVM lines that it has checked."""
+
 FORMAT_NAMES = {"autotvm": "AutoTVM", "ansor": "Ansor", "meta_schedule": "MetaSchedule"}
 
 
@@ -96,14 +99,13 @@ class Reader:
     def modules(self) -> dict[bytes, bytes]:
         return self._database.modules
 
-    def records(
-        self, chunks: Iterable[bytes], skip: Callable[[bytes], bool] | None = None
-    ) -> Iterator[Record]:
-        """`skip` may pass over AutoTVM lines that it has checked, to save building them."""
+    def records(self, chunks: Iterable[bytes], sift: Sift | None = None) -> Iterator[Record]:
         for block, unended in text.line_blocks(chunks):
-            for number, line in enumerate(block if any(block) else (), self.lines + 1):
-                if skip is not None and self.format == "autotvm" and skip(line):
-                    continue
+            wanted: Iterable[int] = range(len(block)) if any(block) else ()
+            if sift and wanted and self.format in (None, "autotvm"):
+                wanted = sift(block)
+            for index in wanted:
+                line, number = block[index], self.lines + index + 1
                 try:
                     record = self._decode(line, number)
                 except BadInput as error:

@@ -3,6 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import TypeVar
@@ -57,10 +58,13 @@ class Received:
     def __init__(self, body: Iterable[bytes], limit: int, spool: Spool) -> None:
         self.compressed, self.size = spool, 0
         digest = hashlib.sha256()
-        for chunk in unpacked(body, limit):
-            digest.update(chunk)
-            self.size += len(chunk)
-            spool.add(logs.compressed(chunk))
+        # Both libraries let go of the interpreter, so hashing and compressing overlap.
+        with ThreadPoolExecutor(1) as compressor:
+            for chunk in unpacked(body, limit):
+                compressed = compressor.submit(logs.compressed, chunk)
+                digest.update(chunk)
+                self.size += len(chunk)
+                spool.add(compressed.result())
         self.sha256 = digest.hexdigest()
 
     def chunks(self) -> Iterator[bytes]:

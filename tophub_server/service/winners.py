@@ -43,7 +43,7 @@ class Winners:
         self._bars: dict[bytes, float] = {}
         self._failed: dict[int, Record] = {}
         self._notes: dict[str, tuple[int, int]] = {}
-        for trial in self.reader.records(chunks, partial(autotvm.loses, self._bars)):
+        for trial in self.reader.records(chunks, partial(autotvm.contenders, self._bars)):
             self.tvm_version = self.tvm_version or trial.tvm_version
             record = with_model(trial, model)
             if model and parse_target(record.target).model != model:
