@@ -9,8 +9,7 @@ from tophub_server.core import lint as core_lint
 from tophub_server.core import standing
 from tophub_server.core.findings import Finding
 from tophub_server.core.records import Record
-from tophub_server.core.registry import DEFAULT_RELEASE, Registry, Release
-from tophub_server.core.signatures import Signature
+from tophub_server.core.registry import DEFAULT_RELEASE, Reading, Registry, Release
 from tophub_server.core.targets import parse_target
 from tophub_server.core.verdicts import Verdict
 from tophub_server.vta import rules as vta_rules
@@ -56,16 +55,18 @@ def gate(records: Sequence[Record], registry: Registry) -> list[Finding]:
 def unusable(record: Record, registry: Registry) -> list[Finding]:
     found = [f for f in core_lint.unusable(record, registry) if f.severity == "error"]
     if not found and record.template.endswith(".vta"):
-        return list(_vta_faults(record, registry.signature(record.key)))
+        return _vta_faults(record, registry.read(record.key))
     return found
 
 
-def _vta_faults(record: Record, signature: Signature) -> Iterator[Finding]:
-    if not signature.template.endswith(".vta"):
-        return
-    for fault in vta_rules.check(signature, record.config, parse_target(record.target)):
-        if fault.rule != "unusable_config":  # The core's own check of the knobs reports that.
-            yield Finding("incompatible_config", "error", str(fault), record.line)
+def _vta_faults(record: Record, reading: Reading) -> list[Finding]:
+    if not reading.name.endswith(".vta"):
+        return []
+    return [
+        Finding("incompatible_config", "error", str(fault), record.line)
+        for fault in vta_rules.check(reading.signature, record.config, parse_target(record.target))
+        if fault.rule != "unusable_config"  # The core's own check of the knobs reports that.
+    ]
 
 
 def about_verdict(verdict: Verdict, record: Record) -> Iterator[Finding]:

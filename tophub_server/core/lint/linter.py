@@ -9,10 +9,9 @@ from tophub_server.core.keys import Key
 from tophub_server.core.lint.rules import Workload, key_findings, target_findings
 from tophub_server.core.lint.shadows import Contest, shadowed, tables_of
 from tophub_server.core.records import Record, mean_cost
-from tophub_server.core.registry import Registry, Release
-from tophub_server.core.signatures import Signature
+from tophub_server.core.registry import Reading, Registry, Release
 
-Check = Callable[[Record, Signature], Iterable[Finding]]
+Check = Callable[[Record, Reading], Iterable[Finding]]
 
 _ZERO_COST = Finding(
     "implausible_cost",
@@ -113,7 +112,7 @@ class _Linter:
         if config is not None:
             found.append(config)
         if self._check is not None and (config is None or config.severity != "error"):
-            found += self._check(record, workload.signature)
+            found += self._check(record, workload.reading)
 
 
 def _failed_trial(record: Record) -> Finding:

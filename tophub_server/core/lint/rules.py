@@ -9,6 +9,7 @@ from tophub_server.core.keys import Key
 from tophub_server.core.records import Config, Record
 from tophub_server.core.registry import Registry, Release, explain, legacy, shapes
 from tophub_server.core.registry.declarations import KnobForm
+from tophub_server.core.signatures import Signature
 from tophub_server.core.target_releases import refused_options
 from tophub_server.core.targets import parse_target
 
@@ -19,7 +20,6 @@ class Workload:
     def __init__(self, key: Key, registry: Registry, release: Release) -> None:
         self.key, self.registry, self.release = key, registry, release
         self.reading = reading = registry.read(key)
-        self.signature = reading.signature
         self.fault: str | None = None
         self._extents: shapes.Extents = {}
         self._forms: Sequence[KnobForm] = ()
@@ -32,6 +32,10 @@ class Workload:
         self.is_operator = reading.arguments is not None and self.fault is None
         # If so, nothing is wrong with the key on any target.
         self.is_sound = self.is_operator and registry.is_only_spelling(key, reading, release)
+
+    @property
+    def signature(self) -> Signature:
+        return self.reading.signature
 
     def malformed(self) -> Finding | None:
         reading = self.reading
