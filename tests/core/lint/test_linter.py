@@ -182,8 +182,8 @@ def test_a_record_that_wins_for_its_own_model_is_not_shadowed():
 
 
 def test_an_extra_check_sees_only_usable_trials():
-    def check(trial, signature):
-        yield Finding("mine", "error", signature.template)
+    def check(trial, reading):
+        yield Finding("mine", "error", reading.signature.template)
 
     trials = [record(line=1), record(knobs={}, line=2), record(error_no=1, line=3)]
     extra = [f for f in lint(trials, BUILTIN, Release(0, 19), check) if f.code == "mine"]
