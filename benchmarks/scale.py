@@ -35,21 +35,23 @@ def measure() -> Iterator[Row]:
         yield Row(name, peak_mib(large), " MiB", 400, 200, detail=f"{seconds:.0f} s")
 
         chance, rounds = random.Random(0), []
-        numbers = (chance.sample(range(size), QUERIES) for size in (SMALL, LARGE, LARGE))
+        numbers = (chance.sample(range(size), QUERIES) for size in (SMALL, LARGE, LARGE, SMALL))
         with Connection(small.port) as few, Connection(large.port) as many:
-            for in_small, in_large, missed in zip(*numbers, strict=True):
+            for in_small, in_large, missed, filler in zip(*numbers, strict=True):
                 asked = (
                     (few, workload(in_small), "hit"),
                     (many, workload(in_large), "hit"),
                     (many, workload(missed, batch=2), "miss"),
+                    (few, workload(filler, batch=2), "miss"),
                 )
-                # A server that has just answered is quicker, so the order is drawn each time.
+                # A server that has just answered is quicker, so both are kept equally busy,
+                # in an order that is drawn each time.
                 times = [0.0] * len(asked)
                 for index in chance.sample(range(len(asked)), len(asked)):
                     connection, key, status = asked[index]
                     times[index] = connection.timed(lookup_request("p", TARGET, key), status)
                 rounds.append(times)
-    base, hit, miss = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+    base, hit, miss, _ = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
     name = f"Median lookup with {LARGE:,} stored signatures, against {SMALL:,}"
     yield Row(name, hit / base, "×", 1.5, 1.1, detail=f"{hit:.2f} ms; {base:.2f} ms")
     name = "An explained miss, against a hit, at that size"
