@@ -16,12 +16,12 @@ def lines_of(
     connection: Connection, content: Content, groups: Collection[tuple[str, str]] | None = None
 ) -> list[int]:
     """The lines that hold a record, in order; with `groups`, of those templates and targets."""
-    query = select(entries.c.line).where(HELD).order_by(entries.c.line)
     if groups is None:
+        query = select(entries.c.line).where(HELD).order_by(entries.c.line)
         return list(connection.scalars(query, parameters(content)))
     # Filtered here, since a version may have more targets than a statement can have parameters.
-    query = query.add_columns(entries.c.template, entries.c.target)
-    rows = connection.execute(query, parameters(content))
+    named = select(entries.c.line, entries.c.template, entries.c.target)
+    rows = connection.execute(named.where(HELD).order_by(entries.c.line), parameters(content))
     return [line for line, template, target in rows if (template, target) in groups]
 
 

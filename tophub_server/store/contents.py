@@ -1,9 +1,9 @@
 """Reading the records of a version."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from sys import intern
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sqlalchemy import BigInteger, Select, and_, bindparam, func, select, union
 
@@ -90,9 +90,10 @@ def summaries(connection: Connection, content: Content) -> list[Summary]:
     # and targets differ, and a copy of each would take much of a summary's memory.
     make = partial(tuple.__new__, Summary)
     with connection.execute(query, parameters(content)) as result:
+        rows = cast(Iterable[tuple[Any, ...]], result.cursor)
         return [
             make((line, signature, key, config, cost, intern(name), intern(target)))
-            for line, signature, key, config, cost, name, target in result.cursor
+            for line, signature, key, config, cost, name, target in rows
         ]
 
 
