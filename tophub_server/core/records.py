@@ -3,12 +3,19 @@
 import math
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.keys import Key
 
 Format = Literal["autotvm", "ansor", "meta_schedule"]
+_T = TypeVar("_T")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def _value(cls: type[_T]) -> type[_T]:
+    """A dataclass that only mypy holds frozen: `frozen=True` makes one four times as slowly."""
+    return dataclass(slots=True, unsafe_hash=True)(cls)
 
 
 class UnusableConfig(BadInput):
@@ -22,7 +29,7 @@ class Knob(NamedTuple):
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@_value
 class Config:
     """An AutoTVM config. TVM reads the knobs and ignores `index`."""
 
@@ -58,7 +65,7 @@ class Config:
         return factors[1:]
 
 
-@dataclass(frozen=True, slots=True)
+@_value
 class Record:
     target: str
     """As written in the log."""

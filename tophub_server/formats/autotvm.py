@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
@@ -174,9 +173,11 @@ def _task(task: bytes) -> tuple[str, Key, bytes]:
 def _split_task(task: bytes) -> tuple[str, Key, bytes]:
     # Only an escape can spell the characters that `freeze` refuses.
     if b"\\u" not in task:
-        with suppress(msgspec.ValidationError):
+        try:
             target, name, frozen, kwargs = _decode_usual_input(task)
             return target, (name, *frozen), bytes(kwargs)
+        except msgspec.ValidationError:
+            pass
     target, name, arguments, kwargs = _decode_input(task)
     return target, freeze([name, *arguments]), bytes(kwargs)
 
