@@ -139,6 +139,7 @@ def upgrade() -> None:
         sa.Column("package", sa.Text(), nullable=False),
         sa.Column("signature", sa.BigInteger(), nullable=False),
         sa.Column("target", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["package"], ["packages.name"], name=op.f("fk_failures_package")),
         sa.PrimaryKeyConstraint("package", "signature", "target", name=op.f("pk_failures")),
     )

@@ -272,6 +272,30 @@ def test_signatures_and_findings_are_rebuilt_when_the_registry_changes(
         assert codes(store.get("/v1/packages/p/versions/v0.01").json()) == ["stale_signature"]
 
 
+def test_an_operator_whose_trials_all_failed_is_remembered_under_a_new_registry(
+    database_url, tmp_path
+):
+    with serving(database_url) as store:
+        store.upload("p", trial() + trial(["mine", tensor(4)], error_no=4)).raise_for_status()
+    declared = tmp_path / "templates.toml"
+    declared.write_text(MINE)
+    with serving(database_url, templates=declared) as store:
+        assert "failed_trial" in codes(store.lookup("p", TARGET, ["mine", tensor(4), 1]))
+        assert "failed_trial" not in codes(store.lookup("p", TARGET, ["mine", tensor(4), 2]))
+
+
+@pytest.mark.parametrize(("engine", "served"), [("legacy", 0.5), ("current", 0.1)])
+def test_a_refuted_config_does_not_win_by_being_measured_again(store, engine, served):
+    refuted = trial(transposed(output_padding=None), cost=0.2)
+    store.upload("p", refuted).raise_for_status()
+    judge(store, refuted, "wrong_result", engine)
+    elsewhere = "llvm -model=xeon"
+    again = trial(cost=0.1) + trial(cost=0.5, tile=2) + trial(cost=0.1, target=elsewhere)
+    store.upload("p", again).raise_for_status()
+    assert cost_of(store.lookup("p", TARGET, transposed())) == served
+    assert cost_of(store.lookup("p", elsewhere, transposed())) == 0.1
+
+
 def test_the_database_itself_refuses_a_correct_verdict_that_did_not_run(store):
     row = {"digest": b"d", "verdict": "correct", "evidence": "static", "reason": "", "metrics": {}}
     with pytest.raises(exc.IntegrityError), store.hub.database.writing() as connection:

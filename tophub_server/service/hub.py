@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tophub_server.core.index import DERIVATION, signature_hash
+from tophub_server.core.keys import Key
 from tophub_server.core.matching import Query
 from tophub_server.core.records import Record
 from tophub_server.core.verdicts import Verdict
@@ -17,7 +18,7 @@ from tophub_server.service.indexes import Indexes
 from tophub_server.service.misses import MissCounter
 from tophub_server.service.settings import Settings
 from tophub_server.service.templates import load_registry
-from tophub_server.store import chains, schema
+from tophub_server.store import failures, schema
 from tophub_server.store.database import Connection, Database
 
 REFRESH_SECONDS = 0.2
@@ -69,4 +70,7 @@ class Hub(History):
 
     def failed_targets(self, package: str, query: Query) -> Sequence[str]:
         with self.database.reading() as connection:
-            return chains.failed_targets(connection, package, signature_hash(query.signature))
+            return failures.targets(connection, package, signature_hash(query.signature))
+
+    def signature_hash(self, key: Key) -> int:
+        return signature_hash(self.registry.signature(key))

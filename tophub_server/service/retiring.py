@@ -16,7 +16,7 @@ from tophub_server.service.merging import slot
 from tophub_server.service.publishing import Published, checked_message, publication
 from tophub_server.service.staging import stage
 from tophub_server.service.winners import with_model
-from tophub_server.service.withdrawn import is_withdrawn
+from tophub_server.service.withdrawn import RefutedSchedules, is_withdrawn
 from tophub_server.store import chains, logs, verdicts, versions
 from tophub_server.store.versions import Version
 
@@ -73,6 +73,7 @@ def _rivals(hub: Hub, package: str, retired: Entry) -> Iterator[Record]:
     bad = retired.record
     # A zero cost is a bad measurement of what may be a good config.
     bad_config = config_hash(bad.config) if bad.cost else None
+    refuted = RefutedSchedules(hub, package)
     for record in _kept_trials(hub, package):
         if record.format != bad.format or record.failed or not record.cost:
             continue
@@ -82,9 +83,9 @@ def _rivals(hub: Hub, package: str, retired: Entry) -> Iterator[Record]:
         if config_hash(record.config) == bad_config or is_withdrawn(hub, package, record):
             continue
         candidate = rekeyed(record, bad)
-        if not is_withdrawn(hub, package, candidate) and not checks.unusable(
-            candidate, hub.registry
-        ):
+        if is_withdrawn(hub, package, candidate) or candidate in refuted:
+            continue
+        if not checks.unusable(candidate, hub.registry):
             yield candidate
 
 

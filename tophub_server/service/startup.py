@@ -12,7 +12,7 @@ from tophub_server.service.hub import Hub
 from tophub_server.service.importing import import_log
 from tophub_server.service.publishing import stored_findings
 from tophub_server.service.staging import stage
-from tophub_server.store import chains, versions
+from tophub_server.store import chains, failures, versions
 from tophub_server.store.database import bump
 
 log = logging.getLogger("tophub")
@@ -28,10 +28,15 @@ def rebuild_derived(hub: Hub) -> None:
     """Keys are the stored truth; signatures and lint findings follow the registry."""
     with hub.database.reading() as connection:
         stale = chains.stale(connection, hub.stamp)
+    if not stale:
+        return
+    # First, since only a stale chain would tell the next start that this is still to do.
+    with hub.changing() as connection:
+        bump(connection, "publishes")
+        failures.rederive(connection, hub.signature_hash)
     for chain_id, format in stale:
         _rebuild_chain(hub, chain_id, format)
-    if stale:
-        log.info("signatures and findings were rebuilt, since the registry has changed")
+    log.info("signatures and findings were rebuilt, since the registry has changed")
 
 
 def _rebuild_chain(hub: Hub, chain_id: int, format: Format) -> None:

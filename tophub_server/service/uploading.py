@@ -28,8 +28,8 @@ from tophub_server.service.staging import (
     unpack,
 )
 from tophub_server.service.winners import Winners
-from tophub_server.service.withdrawn import is_withdrawn, is_withdrawn_line
-from tophub_server.store import chains, contents, versions
+from tophub_server.service.withdrawn import RefutedSchedules, is_withdrawn, is_withdrawn_line
+from tophub_server.store import chains, contents, failures, versions
 from tophub_server.store.versions import Content, Version
 
 Screen = Callable[[Sequence[Record], Mapping[bytes, bytes]], Sequence[Verdict]]
@@ -74,7 +74,7 @@ def upload_log(
         with publication(hub, upload.package, upload.publisher, message) as new:
             new.keep(received, upload.model, winners.tvm_version)
             chains.add_lines(new.connection, winners.reader.modules)
-            chains.add_failures(new.connection, upload.package, winners.failures)
+            failures.add(new.connection, upload.package, winners.failures, hub.signature_hash)
             return _publish(hub, new, upload, winners.reader.format or "autotvm", staged, findings)
 
 
@@ -85,12 +85,11 @@ class _Selection:
         self, hub: Hub, upload: Upload, received: Received, lines: Spool, screen: Screen | None
     ) -> None:
         self._hub, self._upload, self._received, self._screen = hub, upload, received, screen
+        self._refuted = RefutedSchedules(hub, upload.package)
         self._verdicts: dict[bytes, tuple[int, Verdict]] = {}
         for _ in range(SCREENING_ROUNDS):
             with hub.parsing:
-                self.winners = Winners(
-                    received.chunks(), lines, hub.registry, upload.model, self._is_barred
-                )
+                self.winners = Winners(received.chunks(), lines, upload.model, self._is_barred)
             refuse_broken_lines(self.winners.reader.findings, upload.force)
             if screen is None or not self._any_fails(screen):
                 break
@@ -106,7 +105,7 @@ class _Selection:
         digest = record.digest
         if digest in self._verdicts and self._verdicts[digest][1].verdict in standing.FAULTS:
             return True
-        return is_withdrawn(self._hub, self._upload.package, record)
+        return is_withdrawn(self._hub, self._upload.package, record) or record in self._refuted
 
     def passes(self, record: Record) -> bool:
         return self._screen is None or self._verdicts[record.digest][1].verdict == "correct"

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from tophub_server.core.findings import Finding
-from tophub_server.core.index import key_hash, signature_hash
+from tophub_server.core.index import key_hash
+from tophub_server.core.keys import Key
 from tophub_server.core.records import Record
-from tophub_server.core.registry import Registry
 from tophub_server.core.targets import UNKNOWN_MODEL, parse_target
 from tophub_server.formats import autotvm
 from tophub_server.formats.log import Reader, decode_stored, retargeted
@@ -31,13 +31,12 @@ class Winners:
         self,
         chunks: Iterable[bytes],
         spool: Spool,
-        registry: Registry,
         model: str | None,
         is_barred: Callable[[Record], bool],
     ) -> None:
         self.reader = Reader()
         self.tvm_version: str | None = None
-        self._spool, self._registry = spool, registry
+        self._spool = spool
         self._slots: dict[int, int] = {}
         self._costs, self._places, self._lines = array("d"), array("q"), array("q")
         self._bars: dict[bytes, float] = {}
@@ -82,10 +81,9 @@ class Winners:
         self._notes[code] = line, count + 1
 
     @property
-    def failures(self) -> set[tuple[int, str]]:
-        """The signature and target of each operator whose trials all failed."""
-        signature = self._registry.signature
-        return {(signature_hash(signature(r.key)), r.target) for r in self._failed.values()}
+    def failures(self) -> list[tuple[Key, str]]:
+        """The key and target of each operator whose trials all failed."""
+        return [(record.key, record.target) for record in self._failed.values()]
 
     def findings(self) -> list[Finding]:
         found = [

@@ -8,8 +8,8 @@ from sqlalchemy import Table, bindparam, func, insert, literal, select, update
 from tophub_server.core.index import Summary
 from tophub_server.core.records import Format, line_digest
 from tophub_server.store.contents import HELD, PAGE, SUMMARY_COLUMNS, Line, parameters
-from tophub_server.store.database import Connection, upsert
-from tophub_server.store.tables import FOREVER, chains, entries, failures, lines
+from tophub_server.store.database import Connection
+from tophub_server.store.tables import FOREVER, chains, entries, lines
 from tophub_server.store.versions import Content
 
 _DERIVED = (*Summary._fields[1:], "near_a", "near_b")
@@ -113,21 +113,6 @@ def insert_rows(
     sql = f"INSERT INTO {table.name} ({names}) VALUES ({', '.join([mark] * len(table.c))}){clause}"
     if rows:
         connection.exec_driver_sql(sql, list(rows))
-
-
-def add_failures(connection: Connection, package: str, failed: Collection[tuple[int, str]]) -> None:
-    rows = [{"package": package, "signature": s, "target": target} for s, target in failed]
-    if rows:
-        connection.execute(upsert(connection, failures).on_conflict_do_nothing(), rows)
-
-
-_FAILED_TARGETS = select(failures.c.target).where(
-    failures.c.package == bindparam("package"), failures.c.signature == bindparam("signature")
-)
-
-
-def failed_targets(connection: Connection, package: str, signature: int) -> Sequence[str]:
-    return connection.scalars(_FAILED_TARGETS, {"package": package, "signature": signature}).all()
 
 
 def stale(connection: Connection, stamp: str) -> list[tuple[int, Format]]:

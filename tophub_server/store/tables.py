@@ -148,6 +148,8 @@ failures = Table(
     Column("package", ForeignKey("packages.name"), primary_key=True),
     Column("signature", BigInteger, primary_key=True),
     Column("target", Text, primary_key=True),
+    # JSON. The signature is derived from it.
+    Column("key", Text, nullable=False),
 )
 
 retirements = Table(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import insert, select
 
 from tophub_server.core.records import Format, Record
+from tophub_server.core.standing import FAULTS
 from tophub_server.core.verdicts import Verdict
 from tophub_server.store.contents import PAGE
 from tophub_server.store.database import Connection, bump, upsert
@@ -41,6 +42,12 @@ def of_records(connection: Connection, digests: Collection[bytes]) -> dict[bytes
 def judged_since(connection: Connection, generation: int) -> Sequence[bytes]:
     query = select(verdicts.c.digest).where(verdicts.c.generation > generation)
     return connection.scalars(query).all()
+
+
+def faulted_lines(connection: Connection) -> Sequence[bytes]:
+    """The text of each record in which any verdict found a fault."""
+    faulted = select(verdicts.c.digest).where(verdicts.c.verdict.in_(FAULTS))
+    return connection.scalars(select(lines.c.text).where(lines.c.digest.in_(faulted))).all()
 
 
 class Retirement(NamedTuple):
