@@ -5,6 +5,7 @@ All sizes and strides are in entries.
 """
 
 import math
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tophub_server.vta.hardware import Hardware
@@ -129,7 +130,7 @@ class Plan:
         tile = (tiling.tile_co, tiling.tile_h, tiling.tile_w)
         return _spans(*tile, layer.rows.out, layer.columns.out)
 
-    @property
+    @cached_property
     def inp_transfer(self) -> Transfer | None:
         """With its padding. TVM joins no dimensions of a padded load, and needs exactly two."""
         spans = self.inp_spans
@@ -146,11 +147,11 @@ class Plan:
             return Transfer(1, self.wgt_entries, self.wgt_entries)
         return Transfer(self.tiling.tile_co, run, stride)
 
-    @property
+    @cached_property
     def out_transfer(self) -> Transfer | None:
         return _joined(self.out_spans)
 
-    @property
+    @cached_property
     def gemm(self) -> Kernel:
         return _fold(*self._nest())
 

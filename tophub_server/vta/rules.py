@@ -11,7 +11,15 @@ from tophub_server.vta.hardware import Hardware, from_model
 from tophub_server.vta.layer import TEMPLATES, Axis, Layer, NotPacked, Tiling
 from tophub_server.vta.plan import Plan, Span
 
-__all__ = ["Fault", "check", "default_faults", "faults_on", "layer_faults", "plan_faults"]
+__all__ = [
+    "Fault",
+    "check",
+    "default_faults",
+    "faults_on",
+    "layer_faults",
+    "plan_faults",
+    "shortest_tile",
+]
 
 # The runtime keeps a kernel for each value of one loop variable, in a table of this size.
 _MAX_VARIANTS = 99
@@ -256,6 +264,11 @@ def _variants(plan: Plan) -> Iterator[Fault]:
                 f"a micro-op kernel varies with {name}, over {count:,} values, and the runtime "
                 f"keeps at most {_MAX_VARIANTS}",
             )
+
+
+def shortest_tile(layer: Layer) -> int:
+    """Any lower `tile_h` is a hazard: a transposed kernel's loops lie just outside the rows."""
+    return _HAZARD_DISTANCE if layer.kind == "transposed" and layer.taps > 1 else 1
 
 
 def _hazards(plan: Plan) -> Iterator[Fault]:

@@ -15,7 +15,7 @@ from tophub_server.vta.faults import Fault
 from tophub_server.vta.hardware import Hardware, from_model
 from tophub_server.vta.layer import TEMPLATES, Axis, Layer, NotPacked, Tiling
 from tophub_server.vta.plan import Plan
-from tophub_server.vta.rules import layer_faults, plan_faults
+from tophub_server.vta.rules import layer_faults, plan_faults, shortest_tile
 
 # Bounds the search where the axes have very many divisors.
 MAX_TILINGS = 500
@@ -71,7 +71,7 @@ def _candidates(
         if layer.outputs % oc_nthread or layer.rows.out % h_nthread:
             continue
         heights, widths, blocks = _thinned(
-            _sides(layer.rows, h_nthread, hardware),
+            [h for h in _sides(layer.rows, h_nthread, hardware) if h >= shortest_tile(layer)],
             _sides(layer.columns, 1, hardware),
             _factors(layer.outputs // oc_nthread, hardware.wgt_depth),
         )
