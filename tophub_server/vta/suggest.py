@@ -7,6 +7,7 @@ moved between DRAM and the chip, then the fewest instructions.
 import math
 from collections.abc import Iterator
 from itertools import product
+from operator import truediv
 
 from tophub_server.core.signatures import Signature
 from tophub_server.core.suggest import Suggestion
@@ -102,8 +103,8 @@ def _thinned(*axes: list[int]) -> list[list[int]]:
     kept = [list(factors) for factors in axes]
     while math.prod(map(len, kept)) > MAX_TILINGS:
         longest = max(kept, key=len)
-        crowded = min(range(3, len(longest) - 1), key=lambda i: longest[i + 1] / longest[i - 1])
-        del longest[crowded]
+        gaps_if_dropped = list(map(truediv, longest[4:], longest[2:]))
+        del longest[3 + gaps_if_dropped.index(min(gaps_if_dropped))]
     return kept
 
 
