@@ -157,3 +157,11 @@ def test_heavy_libraries_load_only_where_they_are_needed(module, unwanted):
     script = f"import sys, {module}; print(sorted(sys.modules.keys() & {unwanted}))"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, env=os.environ)
     assert run.stdout.strip() == b"[]", run.stderr
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
+def test_an_output_encoding_without_arrows_gets_escapes(write, encoding):
+    old, new = write("old.log", trial(transposed(output_padding=None))), write("new.log", trial())
+    run = tophub("diff", old, new, env=clean_environment(PYTHONIOENCODING=encoding))
+    assert (run.returncode, run.stderr) == (0, "")
+    assert r"output_padding: absent \u2192 (0, 0)" in run.stdout

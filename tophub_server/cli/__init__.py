@@ -1,5 +1,6 @@
 """The `tophub` command. Each command imports what it needs when it runs, so `--help` is quick."""
 
+import io
 import json
 import os
 import sys
@@ -74,6 +75,9 @@ for _name in COMMANDS:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Messages have arrows and dashes, which ASCII and Latin-1 lack. stderr does this already.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tophub")
     except BrokenPipeError:
