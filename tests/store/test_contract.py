@@ -133,6 +133,15 @@ def retire(store, line, version="newest"):
     return store.http.post(route, json={"line": line, "reason": "wrong on the board"})
 
 
+def test_another_measurement_of_a_refuted_config_is_no_runner_up(store):
+    refuted = trial(cost=0.002, tile=2)
+    store.upload("p", refuted).raise_for_status()
+    store.upload("p", trial(cost=0.001) + trial(cost=0.003, tile=2) + trial(cost=0.004, tile=8))
+    judge(store, refuted, "wrong_result")
+    retire(store, 1).raise_for_status()
+    assert cost_of(store.lookup("p", TARGET, transposed())) == 0.004
+
+
 def test_retiring_publishes_the_runner_up_until_there_is_none(store):
     store.upload("p", trial(transposed(8, None), 0.004, tile=8), version="v0.01")
     log = trial(cost=0.001) + trial(cost=0.0015) + trial(cost=0.002, tile=2) + layers(1)
