@@ -8,6 +8,7 @@ from tests.support.pages import store
 from tests.support.trials import transposed, trial
 from tophub_server.core.diff import compare
 from tophub_server.service import comparing
+from tophub_server.service.collector import collector_paused
 from tophub_server.store import contents
 
 TARGETS = ["llvm -model=a", "llvm -model=b", "cuda"]
@@ -47,8 +48,8 @@ def test_a_diff_that_the_database_narrows_down_equals_the_whole_one(database_url
 
 
 def test_the_collector_runs_again_after_nested_pauses_and_an_error():
-    with pytest.raises(ZeroDivisionError), comparing.collector_paused():
-        with comparing.collector_paused():
+    with pytest.raises(ZeroDivisionError), collector_paused():
+        with collector_paused():
             pass
         assert not gc.isenabled()
         raise ZeroDivisionError

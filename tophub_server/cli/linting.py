@@ -1,6 +1,5 @@
 """Reading and linting a SOURCE."""
 
-import gc
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from tophub_server.core.records import Record
 from tophub_server.core.registry import Registry, Release
 from tophub_server.formats import log, text
 from tophub_server.service import checks
+from tophub_server.service.collector import collector_paused
 
 
 def lint_source(name: str, registry: Registry, release: Release) -> tuple[int, list[Finding]]:
@@ -26,14 +26,11 @@ def lint_source(name: str, registry: Registry, release: Release) -> tuple[int, l
             count += 1
             yield record
 
-    # What lint keeps holds no cycles, yet the collector would scan it over and over as it grows.
-    gc.disable()
     try:
         is_file = isinstance(source, FileSource)
         chunks = log.source_chunks(Path(name)) if is_file else [remote.client().download(name)]
-        findings += checks.lint(records(chunks), registry, release)
+        with collector_paused():
+            findings += checks.lint(records(chunks), registry, release)
     except BadInput as error:
         raise BadInput(f"{name}: {error}") from None
-    finally:
-        gc.enable()
     return count, sorted([*findings, *reader.findings], key=lambda finding: finding.line or 0)

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def _value(cls: type[_T]) -> type[_T]:
-    """A dataclass that only mypy holds frozen: `frozen=True` makes one four times as slowly."""
+    """A dataclass that only mypy holds frozen: `frozen=True` is several times as slow to make."""
     return dataclass(slots=True, unsafe_hash=True)(cls)
 
 

@@ -12,7 +12,7 @@ from tophub_server.dashboard.rendering import HEADERS, respond
 from tophub_server.dashboard.site import READ, PageNumber, Served, Site
 from tophub_server.service.browsing import activity, packages, records, search
 from tophub_server.service.browsing.diffs import Filter, Review
-from tophub_server.service.comparing import collector_paused
+from tophub_server.service.collector import collector_paused
 
 
 async def _with_right_of_way(site: Served) -> AsyncIterator[None]:

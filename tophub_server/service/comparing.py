@@ -1,14 +1,13 @@
 """Diffs of stored versions, a page at a time."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from tophub_server.core.diff import Change, Comparison, Kind, compare
 from tophub_server.core.targets import parse_target
+from tophub_server.service.collector import collector_paused
 from tophub_server.service.diffs import described, diff_json
 from tophub_server.service.hub import Hub
 from tophub_server.store import contents, differences
@@ -57,22 +56,6 @@ def _compare_differences(connection: Connection, old: Content, new: Content) -> 
     part = compare(*(differences.summaries_of(connection, side, touched) for side in (old, new)))
     compared = sum(change.old is not None for change in part.changes)
     return replace(part, unchanged=sum(operators.values()) - compared)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Summaries form no cycles, yet searching them for some would double the time of a diff."""
-    if not gc.isenabled():  # Whoever paused it will start it again.
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        # This files them as old at once; they would be searched twice on their way there.
-        gc.freeze()
-        gc.unfreeze()
-        gc.enable()
 
 
 def entries(
