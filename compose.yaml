@@ -63,6 +63,8 @@ services:
 
   postgres:
     image: postgres:17-alpine
+    # Each server process and each worker may open 40.
+    command: [postgres, -c, max_connections=250]
     restart: unless-stopped
     environment:
       POSTGRES_USER: tophub

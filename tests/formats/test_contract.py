@@ -64,7 +64,9 @@ def test_a_log_is_detected_however_it_was_saved(name):
 def test_records_are_read_back_from_their_text_and_from_what_is_written(name):
     log, log_format = read([log_of(name, (0.5, 2), (0.25, 4))]), FORMATS[name]
     assert [log_format.decode(record.text, 0) for record in log.records] == log.records
-    written = log_format.write((record.text for record in log.records), log.modules.__getitem__)
+    written = log_format.write(
+        lambda: [record.text for record in log.records], log.modules.__getitem__
+    )
     assert read([b"\n".join(written)]).records == log.records
 
 

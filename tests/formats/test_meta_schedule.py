@@ -24,8 +24,8 @@ def read(*lines):
 
 
 def joined(database):
-    texts = (record.text for record in database.records)
-    return b"".join(line + b"\n" for line in meta_schedule.join(texts, database.modules.get))
+    texts = [record.text for record in database.records]
+    return b"".join(line + b"\n" for line in meta_schedule.join(texts.copy, database.modules.get))
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.pages import judge
@@ -55,7 +57,7 @@ def test_a_verdict_of_a_retracted_rule_stops_refuting(outcome, reason, metrics):
             def faulted(self):
                 return {7: [judged]}
 
-        return Eligibility(Stored()).unpublishable("p").bars
+        return SimpleNamespace(schedule=7, cost=1) in Eligibility(Stored()).unpublishable("p")
 
     assert not bars(reason)
     assert bars(reason, rules_version=RULES_VERSION)

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from typing import Any
 
-import anyio
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.gzip import GZipMiddleware
 from pydantic import SecretStr
@@ -27,12 +26,11 @@ from tophub_server.api import (
 )
 from tophub_server.api.context import Context
 from tophub_server.api.front import TOKEN_COOKIE, Front
+from tophub_server.api.lanes import Lanes, Reads
 from tophub_server.api.metrics import Metrics
 from tophub_server.service.app import Service
 from tophub_server.service.home import ensure_admin_token
 from tophub_server.service.settings import Settings, load_settings
-
-PUBLISHING_THREADS = 32
 
 
 class _App(FastAPI):
@@ -60,11 +58,11 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     settings.admin_token = settings.admin_token or SecretStr(ensure_admin_token())
     service = Service(settings)
     service.prepare()
-    publishers = anyio.CapacityLimiter(PUBLISHING_THREADS)
-    context = Context(service, Metrics(service.queue), publishers)
+    context = Context(service, Metrics(service.queue), Lanes())
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        context.lanes.open()
         with closing(service), service.running():
             yield
 
@@ -97,5 +95,6 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         app.include_router(module.router)
     dashboard.install(app, service, TOKEN_COOKIE)
     app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
+    app.add_middleware(Reads, lanes=context.lanes)
     app.add_middleware(Front, context=context)
     return app

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import IO, Annotated, Any
 
-import anyio
 import msgspec
 from fastapi import Depends, Path, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from tophub_server.api.lanes import Lanes
 from tophub_server.api.metrics import Metrics
 from tophub_server.core.errors import TooLarge
 from tophub_server.service.access import Caller
@@ -22,8 +22,7 @@ from tophub_server.store.versions import Version
 class Context:
     service: Service
     metrics: Metrics
-    publishers: anyio.CapacityLimiter
-    """Threads for long writes, apart from those that answer lookups."""
+    lanes: Lanes
 
     def readable(self, package: str, version: str) -> Version:
         """A version or a draft, with all that other processes have committed."""

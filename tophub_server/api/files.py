@@ -1,5 +1,6 @@
 """Versions as files, at the addresses that TVM itself downloads from."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -7,12 +8,14 @@ from fastapi.responses import StreamingResponse
 
 from tophub_server.api import schemas
 from tophub_server.api.context import PackageName, Served, VersionName
-from tophub_server.api.etags import NOT_MODIFIED, is_current, tagged
+from tophub_server.api.etags import NOT_MODIFIED, is_current
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput
 from tophub_server.core.registry import Release, parse_release
 from tophub_server.core.versions import Number, parse_file_name, parse_source
 from tophub_server.service.errors import NotFound
+from tophub_server.service.packages.channel import ChannelFile
+from tophub_server.store.versions import Version
 
 _TEXT = "text/plain"
 _NO_SNIFFING = {"x-content-type-options": "nosniff"}
@@ -45,21 +48,13 @@ def get_log(
     team: Annotated[str | None, Query(alias="with", description="Needs `for_tvm`.")] = None,
 ) -> Response:
     """The stored bytes, or with `for_tvm` this version as that release asks for it."""
-    service = served.service
     if team is not None:
         return _with_team(request, served, package, version, parse_release(for_tvm or ""), team)
     found = served.readable(package, version)
-    headers = {"x-tophub-version": str(found), **_NO_SNIFFING}
     if for_tvm is not None:
-        response = tagged(
-            request, service.downloads.for_release(found, parse_release(for_tvm)), _TEXT
-        )
-        response.headers.update(headers)
-        return response
-    headers["etag"] = f'W/"{found.sha256}"'
-    if is_current(request, headers["etag"]):
-        return Response(None, 304, headers)
-    return StreamingResponse(service.downloads.stored(found), 200, headers, _TEXT)
+        file = served.service.channel.for_release(found, parse_release(for_tvm))
+        return _channel_response(request, file, found)
+    return _download(request, served.service.downloads.stored(found), found.sha256, found)
 
 
 def _with_team(
@@ -70,11 +65,22 @@ def _with_team(
     own = served.readable(name, str(number or "newest"))
     is_absent = version == "newest" and not served.service.catalog.newest(package)
     base = None if is_absent else served.readable(package, version)
-    response = tagged(
-        request, served.service.downloads.with_team(package, base, own, release), _TEXT
-    )
-    response.headers.update({"x-tophub-version": str(base or own), **_NO_SNIFFING})
+    file = served.service.channel.with_team(package, base, own, release)
+    return _channel_response(request, file, base or own)
+
+
+def _channel_response(request: Request, file: ChannelFile, version: Version) -> Response:
+    response = _download(request, file.chunks(), file.sha256[:32], version)
+    if response.status_code == 200:
+        response.headers["content-length"] = str(file.size)
     return response
+
+
+def _download(request: Request, chunks: Iterator[bytes], tag: str, version: Version) -> Response:
+    headers = {"x-tophub-version": str(version), "etag": f'W/"{tag}"', **_NO_SNIFFING}
+    if is_current(request, headers["etag"]):
+        return Response(None, 304, headers)
+    return StreamingResponse(chunks, 200, headers, _TEXT)
 
 
 @router.get("/tophub/{file}", response_class=Response, responses=_LOG)

@@ -6,6 +6,7 @@ import re
 import time
 from urllib.parse import SplitResult, quote, urlsplit
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import cookie_parser
@@ -14,12 +15,19 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tophub_server.api.context import Context
 from tophub_server.api.problems import problem
+from tophub_server.core.pacing import Interrupted
+from tophub_server.service.errors import Unauthorized
 
 TOKEN_COOKIE = "tophub_token"
 """Set by the dashboard. The API takes it for reads alone, so no other site can write with it."""
 
+CALLER_GONE = 499
+"""The status that logs and metrics show for a request that nobody waited for."""
+
 _ALWAYS_OPEN = re.compile(r"/healthz|/login|/static/.*")
 _TAKES_A_FILE = re.compile(r"/v1/packages/[^/]+/(versions|drafts/[^/]+)|/v1/archive")
+_OPEN_TO_BODIES = ("/v1/lookup", "/why")
+_SHORT_BODY_BYTES = 1 << 16
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _MAX_CLIENTS = 10_000
 
@@ -40,7 +48,9 @@ class Front:
             return
         if self._public:
             _address_as_public(scope, self._public)
-        start, status = time.perf_counter(), 500
+        start, status, method = time.perf_counter(), 500, scope["method"]
+        if method == "HEAD":
+            scope, send = {**scope, "method": "GET"}, _without_body(send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
 
         async def noting_status(message: Message) -> None:
@@ -48,12 +58,34 @@ class Front:
             status = message.get("status", status)
             await send(message)
 
-        if scope["method"] != "GET" and not _TAKES_A_FILE.fullmatch(path):
-            receive = _limited(receive, self._settings.max_request_bytes)
+        if method != "POST" or not _TAKES_A_FILE.fullmatch(path):
+            receive = self._limited(scope, path, receive)
         try:
             await (self._refusal(scope, path) or self._app)(scope, receive, noting_status)
+        except Interrupted:
+            status = status if method == "HEAD" else CALLER_GONE
         finally:
-            self._record(scope, status, time.perf_counter() - start)
+            self._record(scope, method, status, time.perf_counter() - start)
+
+    def _limited(self, scope: Scope, path: str, receive: Receive) -> Receive:
+        """FastAPI parses a body before it asks who sent it, so a long one must show a token."""
+        size, limit, is_trusted = 0, self._settings.max_request_bytes, path in _OPEN_TO_BODIES
+
+        async def counting() -> Message:
+            nonlocal size, is_trusted
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size > limit or (message.get("more_body") and _stated_length(scope) > limit):
+                raise HTTPException(413, f"the request is larger than the limit of {limit:,} bytes")
+            if size > _SHORT_BODY_BYTES and not is_trusted:
+                access, secret = self._context.service.access, _secret(Headers(scope=scope))
+                try:
+                    is_trusted = bool(await run_in_threadpool(access.caller, secret))
+                except Unauthorized as error:
+                    raise HTTPException(401, str(error)) from None
+            return message
+
+        return counting
 
     def _refusal(self, scope: Scope, path: str) -> Response | None:
         closed, rate = self._settings.closed_reads, self._settings.rate_limit
@@ -83,15 +115,17 @@ class Front:
         self._allowances[client] = (left - 1 if left >= 1 else left), now
         return max(0.0, (1 - left) / rate)
 
-    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+    def _record(self, scope: Scope, method: str, status: int, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "other")
-        method = scope["method"] if scope["method"] in _METHODS else "other"
-        self._context.metrics.requests(method, route, status).observe(seconds)
-        is_routine = status < 400 and (method == "GET" or route == "/v1/lookup")
+        label = method if method in _METHODS else "other"
+        self._context.metrics.requests(label, route, status).observe(seconds)
+        is_routine = (status < 400 or status == CALLER_GONE) and (
+            scope["method"] == "GET" or route == "/v1/lookup"
+        )
         level = logging.DEBUG if is_routine else logging.INFO
         if log.isEnabledFor(level):
             fields = {
-                "method": scope["method"],
+                "method": method,
                 "path": scope["path"],
                 "status": status,
                 "seconds": round(seconds, 6),
@@ -119,15 +153,16 @@ def _secret(headers: Headers) -> str | None:
     return cookie_parser(headers.get("cookie", "")).get(TOKEN_COOKIE)
 
 
-def _limited(receive: Receive, limit: int) -> Receive:
-    size = 0
+def _stated_length(scope: Scope) -> int:
+    return int(Headers(scope=scope).get("content-length", 0))
 
-    async def counting() -> Message:
-        nonlocal size
-        message = await receive()
-        size += len(message.get("body", b""))
-        if size > limit:
-            raise HTTPException(413, f"the request is larger than the limit of {limit:,} bytes")
-        return message
 
-    return counting
+def _without_body(send: Send) -> Send:
+    """Ends the response at its head. To a route that streams, the caller has then gone."""
+
+    async def head_alone(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            await send(message)
+            await send({"type": "http.response.body", "body": b""})
+
+    return head_alone

@@ -2,21 +2,25 @@
 
 import codecs
 from collections.abc import Callable, Coroutine, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, get_args
-from urllib.parse import parse_qs
 
 import msgspec
+from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from starlette.concurrency import run_in_threadpool
+from yarl import query_to_pairs
 
 from tophub_server.api import schemas
 from tophub_server.api.context import Context
 from tophub_server.api.etags import NOT_MODIFIED, tagged
+from tophub_server.api.lanes import while_caller_waits
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.matching.pick import Prefer
+from tophub_server.core.pacing import AT_ONCE, Interrupted, checkpoint, running_as
+from tophub_server.core.targets.parsing import MAX_TARGET_CHARS
 from tophub_server.service.lookups.cached import Ask, Outcome, Scope
 
 
@@ -32,12 +36,15 @@ router = APIRouter(
 )
 
 _FLAGS = {"suggest": False, "same_model": False, "count": True, "missing_ok": False}
+_PREFERENCES = get_args(Prefer)
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_ON_THE_LOOP_SECONDS = 0.005
+_SLICE_SECONDS = 0.01
 _NULL = msgspec.Raw(b"null")
 
 
 class _Query(msgspec.Struct, gc=False):
-    target: str | dict[str, Any]
+    target: msgspec.Raw
     workload: msgspec.Raw
     described: msgspec.Raw = _NULL
     tvm_version: Annotated[str, msgspec.Meta(max_length=100)] | None = None
@@ -46,7 +53,9 @@ class _Query(msgspec.Struct, gc=False):
     name: Annotated[str, msgspec.Meta(max_length=schemas.MAX_NAME_CHARS)] | None = None
 
     def ask(self) -> Ask:
-        target = self.target
+        if len(self.target) > 8 * MAX_TARGET_CHARS:  # An escape takes six characters.
+            raise TooLarge(f"the target is longer than {MAX_TARGET_CHARS:,} characters")
+        target = _decode_target(self.target)
         text = target if isinstance(target, str) else msgspec.json.encode(target).decode()
         workload, described = bytes(self.workload), bytes(self.described)
         return Ask(
@@ -64,6 +73,7 @@ class _Batch(msgspec.Struct):
     missing_ok: bool = False
 
 
+_decode_target = msgspec.json.Decoder(str | dict[str, Any]).decode
 _decode_batch = msgspec.json.Decoder(_Batch).decode
 
 
@@ -78,7 +88,7 @@ _PARAMETERS = [
         "workload", {"type": "string"}, msgspec.json.encode(schemas.EXAMPLE_WORKLOAD).decode()
     ),
     _parameter("package", {"type": "array", "items": {"type": "string"}}),
-    _parameter("prefer", {"type": "string", "enum": get_args(Prefer), "default": "tvm"}),
+    _parameter("prefer", {"type": "string", "enum": _PREFERENCES, "default": "tvm"}),
     *(_parameter(name, {"type": "boolean", "default": on}) for name, on in _FLAGS.items()),
 ]
 _BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/LookupRequest"}}}
@@ -88,7 +98,7 @@ _BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/LookupReq
 async def look_up_one(request: Request) -> Response:
     """One workload. A miss is a 200 too, and its findings say why."""
     scope, ask, count = _parse_query_string(request.scope["query_string"])
-    [outcome] = await _outcomes(request.app.state.context, scope, [ask], count)
+    [outcome] = await _outcomes(request, scope, [ask], count)
     return tagged(request, outcome.json)
 
 
@@ -102,24 +112,36 @@ async def look_up_many(request: Request) -> Response:
     context: Context = request.app.state.context
     try:
         batch = _decode_batch((await request.body()).removeprefix(codecs.BOM_UTF8))
+        if len(batch.queries) > (limit := context.service.settings.max_batch):
+            raise TooLarge(f"a request takes at most {limit:,} queries")
+        asks = [query.ask() for query in batch.queries]
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise BadInput(f"the request cannot be read: {error}") from None
     except RecursionError:
         raise BadInput("the request is nested too deep") from None
-    if len(batch.queries) > (limit := context.service.settings.max_batch):
-        raise TooLarge(f"a request takes at most {limit:,} queries")
     packages = (batch.package,) if isinstance(batch.package, str) else batch.package or ()
     scope = Scope(packages, batch.suggest, batch.same_model, batch.prefer, batch.missing_ok)
-    outcomes = await _outcomes(context, scope, [q.ask() for q in batch.queries], batch.count)
+    outcomes = await _outcomes(request, scope, asks, batch.count)
     return tagged(request, b'{"results":[%b]}' % b",".join([o.json for o in outcomes]))
 
 
 async def _outcomes(
-    context: Context, scope: Scope, asks: Sequence[Ask], count: bool
+    request: Request, scope: Scope, asks: Sequence[Ask], count: bool
 ) -> list[Outcome]:
-    outcomes = context.service.lookups.cached(scope, asks)
-    if outcomes is None:
-        outcomes = await run_in_threadpool(context.service.lookups.outcomes, scope, asks)
+    """Each lane takes what the one before it has left."""
+    context: Context = request.app.state.context
+    outcomes: list[Outcome] = []
+    answer = partial(context.service.lookups.answer, scope, asks, outcomes)
+    with running_as(AT_ONCE), suppress(Interrupted):
+        answer(_ON_THE_LOOP_SECONDS)
+    if len(outcomes) < len(asks):
+        await run_sync(answer, _SLICE_SECONDS, limiter=context.lanes.prompt)
+    if len(outcomes) < len(asks):
+        async with while_caller_waits(request.receive) as (errand, _):
+            while len(outcomes) < len(asks):
+                async with context.lanes.reads:
+                    await run_sync(_in_turn, answer)
+                    errand.pause()
     for outcome in outcomes:
         context.metrics.lookups(outcome.package, outcome.status).inc()
         if count and outcome.wanted:
@@ -127,20 +149,24 @@ async def _outcomes(
     return outcomes
 
 
-@lru_cache(maxsize=2048)
+def _in_turn(answer: Callable[[float], None]) -> None:
+    checkpoint()
+    answer(_SLICE_SECONDS)
+
+
 def _parse_query_string(text: bytes) -> tuple[Scope, Ask, bool]:
-    given = parse_qs(text.decode(errors="replace"))
+    pairs = [pair for pair in query_to_pairs(text.decode(errors="replace")) if pair[1]]
+    given = dict(pairs)
     if "target" not in given or "workload" not in given:
         raise BadInput("a lookup needs the parameters target and workload")
     flags = dict(_FLAGS)
     for name in _FLAGS.keys() & given:
-        if given[name][-1].lower() not in _TRUTHS:
+        if given[name].lower() not in _TRUTHS:
             raise BadInput(f"{name} must be true or false")
-        flags[name] = _TRUTHS[given[name][-1].lower()]
-    prefer: Any = given.get("prefer", ["tvm"])[-1]
-    if prefer not in get_args(Prefer):
+        flags[name] = _TRUTHS[given[name].lower()]
+    prefer: Any = given.get("prefer", "tvm")
+    if prefer not in _PREFERENCES:
         raise BadInput("prefer must be tvm or device")
-    packages = tuple(given.get("package", ()))
+    packages = tuple([value for name, value in pairs if name == "package"])
     scope = Scope(packages, flags["suggest"], flags["same_model"], prefer, flags["missing_ok"])
-    ask = Ask(given["target"][-1], msgspec.json.encode(given["workload"][-1]))
-    return scope, ask, flags["count"]
+    return scope, Ask(given["target"], msgspec.json.encode(given["workload"])), flags["count"]

@@ -22,9 +22,9 @@ _ARCHIVE = "application/vnd.sqlite3"
 
 
 @router.get("/healthz", response_model=schemas.Health)
-def health(served: Served) -> dict[str, str]:
+async def health(served: Served) -> dict[str, str]:
     """503 while the database cannot be reached."""
-    served.service.catalog.refresh()
+    await anyio.to_thread.run_sync(served.service.catalog.refresh, limiter=served.lanes.prompt)
     return {"status": "ok", "version": __version__}
 
 
@@ -74,4 +74,4 @@ async def restore_archive(request: Request, served: Served, _: Admin) -> None:
         served.service.rebuilder.rebuild()
 
     async with spooled_body(request, math.inf) as body:
-        await anyio.to_thread.run_sync(restore, body, limiter=served.publishers)
+        await anyio.to_thread.run_sync(restore, body, limiter=served.lanes.publishers)

@@ -65,7 +65,7 @@ def list_refuted(
     """The records that lookups pass over, since they are refuted or retired."""
     found = served.readable(package, version)
     return _json(
-        request, {"findings": [f.to_json() for f in served.service.downloads.withdrawn(found)]}
+        request, {"findings": [f.to_json() for f in served.service.downloads.refutations(found)]}
     )
 
 

@@ -81,7 +81,9 @@ async def publish(
             force=force,
         )
     async with spooled_body(request, service.settings.max_log_bytes) as body:
-        published = await anyio.to_thread.run_sync(work, chunks_of(body), limiter=served.publishers)
+        published = await anyio.to_thread.run_sync(
+            work, chunks_of(body), limiter=served.lanes.publishers
+        )
     return respond(published)
 
 

@@ -14,34 +14,48 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from tophub_server import __version__
-from tophub_server.cli.output import COULD_NOT_RUN, printable
+from tophub_server.cli.output import COULD_NOT_RUN
 from tophub_server.core.errors import BadInput
+from tophub_server.core.terminal import printable
 
-COMMANDS = {
-    "build": "Compile a model, with the best schedule that is known for each kernel.",
-    "tune": "Find faster schedules for a model or for the misses, and publish them.",
-    "serve": "Run the API and the dashboard.",
-    "import": "Store files as named versions, byte for byte.",
-    "upload": "Publish the best trials of tuning logs as a package's next version.",
-    "draft": "List, promote and discard drafts.",
-    "pull": "Download a version, as it is stored or as one TVM release asks for it.",
-    "lookup": "Find the record for a workload, or say why there is none.",
-    "diff": "Show what was added, removed, changed and rekeyed.",
-    "lint": "Find the records that a TVM release would miss, skip or crash on.",
-    "migrate": "Rewrite a log so that a TVM release finds its records.",
-    "audit": "Give the cause of each fallback in a TVM build's output.",
-    "validate": "Build and run each record, and compare its output with a NumPy reference.",
-    "misses": "List what lookups missed, by the time that is at stake.",
-    "sync": "Fill or refresh TVM's own TopHub cache, for an unmodified TVM.",
-    "port": "Turn AutoTVM records into a MetaSchedule database for today's TVM.",
-    "yank": 'Make "newest" skip a version. Those who pin it still get it.',
-    "retire": "Stop serving one record, and publish the runner-up.",
-    "revert": "Publish an earlier version's records as the newest.",
-    "events": "Show who changed a package, when and why.",
-    "worker": "Validate and tune for a server, from the Redis that TOPHUB_BROKER names.",
-    "export": "Save everything that the server holds; `tophub import` restores it.",
-    "token": "Create, list and revoke tokens.",
+GROUPS = {
+    "Build and tune": {
+        "build": "Compile a model with the best known schedules.",
+        "tune": "Find faster schedules for a model or for the misses.",
+        "misses": "List what lookups missed, by the time that is at stake.",
+    },
+    "Find and fetch records": {
+        "lookup": "Find the record for a workload, or say why there is none.",
+        "pull": "Download a version, as stored or for one TVM release.",
+        "sync": "Fill or refresh TVM's own cache, for an unmodified TVM.",
+    },
+    "Check and repair": {
+        "audit": "Give the cause of each fallback in a TVM build's output.",
+        "lint": "Find the records that a TVM would miss, skip or crash on.",
+        "validate": "Run each record, and compare its output with NumPy's.",
+        "migrate": "Rewrite a log so that a TVM release finds its records.",
+        "port": "Turn AutoTVM records into a database for today's TVM.",
+    },
+    "Publish and review": {
+        "upload": "Publish the best trials of logs as the next version.",
+        "import": "Store files as named versions, byte for byte.",
+        "draft": "List, promote and discard drafts.",
+        "diff": "Show what was added, removed, changed and rekeyed.",
+        "events": "Show who changed a package, when and why.",
+    },
+    "Take back": {
+        "retire": "Stop serving one record, and publish the runner-up.",
+        "revert": "Publish an earlier version's records as the newest.",
+        "yank": 'Make "newest" skip a version; those who pin it still get it.',
+    },
+    "Run a server": {
+        "serve": "Run the API and the dashboard.",
+        "worker": "Validate and tune for a server, through TOPHUB_BROKER.",
+        "token": "Create, list and revoke tokens.",
+        "export": "Save all that the server holds, for `tophub import`.",
+    },
 }
+COMMANDS = {name: summary for group in GROUPS.values() for name, summary in group.items()}
 """For each, `commands/NAME.py` has a function NAME, or a Typer of that name for a group. A
 function's docstring goes on from the summary here."""
 
@@ -53,11 +67,15 @@ class _LazyCommands(TyperGroup):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self.commands = {name: TyperCommand(name, help=text) for name, text in COMMANDS.items()}
+        self.commands = {
+            name: TyperCommand(name, short_help=text) for name, text in COMMANDS.items()
+        }
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+        width = max(map(len, COMMANDS))
+        for title, group in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), text) for name, text in group.items()])
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         # While the shell completes a command's name, the summaries are enough.
@@ -79,7 +97,11 @@ def _load(name: str) -> Any:
         holder.add_typer(found, name=name, help=COMMANDS[name])
     else:
         holder.command(name, help=f"{COMMANDS[name]} {inspect.getdoc(found) or ''}".strip())(found)
-    return typer.main.get_group(holder).commands[name]
+    command = typer.main.get_group(holder).commands[name]
+    # A list of commands cuts a summary short unless it is given as one.
+    for each in (command, *getattr(command, "commands", {}).values()):
+        each.short_help = (each.help or "").partition(". ")[0].removesuffix(".") + "."
+    return command
 
 
 app = typer.Typer(

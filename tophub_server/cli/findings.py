@@ -6,9 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from tophub_server.cli.output import say
-from tophub_server.core.findings import Finding
+from tophub_server.core.findings import SEVERITIES, Finding
 
-_SEVERITIES = ("error", "warning", "info")
 _MESSAGES_SHOWN = {"error": 20, "warning": 5, "info": 3}
 _RANGES_SHOWN = 12
 _SHOWN_PER_CODE = 5
@@ -18,12 +17,12 @@ def print_findings(findings: Sequence[Mapping[str, Any]], file: str = "") -> Non
     """Grouped by code, the gravest first, and a few of each."""
     groups = defaultdict(list)
     for finding in findings:
-        groups[_SEVERITIES.index(finding["severity"]), finding["code"]].append(finding)
+        groups[SEVERITIES.index(finding["severity"]), finding["code"]].append(finding)
     for (severity, code), group in sorted(groups.items()):
         for finding in group[:_SHOWN_PER_CODE]:
             name, line = finding.get("file", file), finding.get("line")
             place = f"{name}:{line}: " if name and line else f"line {line}: " if line else ""
-            say(f"{place}{_SEVERITIES[severity]} {code}: {finding['message']}")
+            say(f"{place}{SEVERITIES[severity]} {code}: {finding['message']}")
         if len(group) > _SHOWN_PER_CODE:
             say(f"… and {len(group) - _SHOWN_PER_CODE:,} more {code}; --json lists them")
 
@@ -32,10 +31,10 @@ def print_grouped(findings: Sequence[Finding]) -> None:
     """For a whole log: each message once, with all its lines."""
     groups: dict[tuple[int, str], dict[str, list[int | None]]] = defaultdict(dict)
     for finding in findings:
-        group = groups[_SEVERITIES.index(finding.severity), finding.code]
+        group = groups[SEVERITIES.index(finding.severity), finding.code]
         group.setdefault(finding.message, []).append(finding.line)
     for (rank, code), messages in sorted(groups.items()):
-        severity = _SEVERITIES[rank]
+        severity = SEVERITIES[rank]
         say(f"{severity} {code} ({sum(map(len, messages.values())):,})")
         shown = _MESSAGES_SHOWN[severity]
         for message, lines in list(messages.items())[:shown]:
@@ -48,7 +47,7 @@ def print_grouped(findings: Sequence[Finding]) -> None:
 def tally(findings: Sequence[Finding]) -> str:
     counts: Counter[str] = Counter(finding.severity for finding in findings)
     nouns = {"error": "error", "warning": "warning", "info": "note"}
-    return ", ".join(counted(counts[severity], nouns[severity]) for severity in _SEVERITIES)
+    return ", ".join(counted(counts[severity], nouns[severity]) for severity in SEVERITIES)
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,16 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tophub_server.core.errors import BadInput
+from tophub_server.core.terminal import printable
 
 ANSWER_IS_NO = 1
 COULD_NOT_RUN = 2
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: object) -> str:
-    """Text from a log must not be able to drive the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def say(text: object = "") -> None:

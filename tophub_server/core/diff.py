@@ -5,7 +5,7 @@ records of one change.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from tophub_server.core.findings import FieldDifference, Finding
-from tophub_server.core.matching.pick import matches
+from tophub_server.core.pacing import paced
 from tophub_server.core.records import Record
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.identity import effective_knobs
@@ -84,7 +84,7 @@ class Diff(NamedTuple):
             "summary": self.comparison.summary,
             "lost_keys": len(self.comparison.lost),
             "total": self.total,
-            "entries": [describe(*sides, registry) for sides in self.shown],
+            "entries": [describe(*sides, registry) for sides in paced(self.shown)],
         }
 
 
@@ -104,7 +104,7 @@ def compare(old: Sequence[Summary], new: Sequence[Summary], asked: Asked) -> Com
     groups: dict[Kind, list[Change]] = {kind: [] for kind in KINDS}
     # Most keys are seen here to be kept, which spares `lost_keys` a look at them.
     in_doubt = []
-    for identity, was in before.items():
+    for identity, was in paced(before.items()):
         now = after.pop(identity, None)
         if now is None or was.key != now.key or was.target != now.target:
             in_doubt.append(was)
@@ -127,7 +127,7 @@ def asked_by_any_release(
     """A key that no release ever found cannot be lost."""
     return [
         summary
-        for summary in lost
+        for summary in paced(lost)
         if any(registry.finds(entries[summary.line].record, r) for r in reversed(RELEASES))
     ]
 
@@ -157,39 +157,37 @@ def _follow_respelling(before: dict[Identity, Summary], after: dict[Identity, Su
 
     for likeness in (measurement, attrgetter("signature")):
         arrived = defaultdict(list)
-        for identity in after.keys() - before.keys():
+        for identity in paced(after.keys() - before.keys()):
             arrived[likeness(after[identity]), identity[1]].append(identity)
+        for rivals in arrived.values():
+            rivals.sort(key=after.__getitem__, reverse=True)
         gone = before.keys() - after.keys() if arrived else ()
-        for identity in sorted(gone, key=before.__getitem__):
+        for identity in paced(sorted(gone, key=before.__getitem__)):
             if heirs := arrived.get((likeness(before[identity]), identity[1])):
-                heirs.remove(heir := min(heirs, key=after.__getitem__))
-                after[identity] = after.pop(heir)
+                after[identity] = after.pop(heirs.pop())
 
 
 def lost_keys(old: Sequence[Summary], new: Sequence[Summary]) -> list[Summary]:
     """The best old record of each key and target that no new record answers, in line order."""
     keys = {summary.key for summary in old}
-    offered = defaultdict(set)
-    for summary in new if keys else ():
+    offered: dict[int, set[str]] = defaultdict(set)
+    for summary in paced(new) if keys else ():
         if summary.key in keys and summary.cost is not None:
-            offered[summary.key].add(summary.target)
+            offered[summary.key].update(parse_target(summary.target).tables)
     lost: dict[tuple[int, str], Any] = {}
-    for summary in old:
-        if summary.cost is None or _answers(offered.get(summary.key, ()), summary.target):
+    for summary in paced(old):
+        tables = parse_target(summary.target).tables
+        if summary.cost is None or not offered[summary.key].isdisjoint(tables):
             continue
         if summary.cost < lost.setdefault((summary.key, summary.target), summary).cost:
             lost[summary.key, summary.target] = summary
     return sorted(lost.values())
 
 
-def _answers(stored: Collection[str], asked: str) -> bool:
-    return asked in stored or any(matches(parse_target(t), parse_target(asked)) for t in stored)
-
-
 def _best(summaries: Sequence[Summary], targets: dict[str, Target]) -> dict[Identity, Summary]:
     identities = {text: target.identity for text, target in targets.items()}
     best: dict[Identity, Any] = {}
-    for summary in summaries:
+    for summary in paced(summaries):
         if summary.cost is not None:
             identity = summary.key, identities[summary.target]
             if summary.cost < best.setdefault(identity, summary).cost:

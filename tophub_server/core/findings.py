@@ -1,13 +1,16 @@
 """Findings: what a lookup, lint or publish has to say, in a form that scripts can act on."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+from tophub_server.core.values import value_class
 
 Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+"""The gravest first."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_class
 class FieldDifference:
     """One named field on which two workloads differ. `None` stands for an absent field."""
 
@@ -33,7 +36,7 @@ def show_value(value: Any) -> str:
     return '""' if value == "" else str(value)
 
 
-@dataclass(frozen=True, slots=True)
+@value_class
 class Finding:
     code: str
     severity: Severity

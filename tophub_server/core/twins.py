@@ -3,6 +3,7 @@
 from math import prod
 from typing import Any
 
+from tophub_server.core.records.keys import is_tensor
 from tophub_server.core.registry import Reading
 
 Shape = tuple[Any, ...]
@@ -31,9 +32,22 @@ def is_packed(reading: Reading) -> bool:
     return len(weights) != len(fields["strides"]) + 2
 
 
+def outline(reading: Reading) -> tuple[Any, ...]:
+    """What neither packing nor padding changes. Only keys with equal outlines can be twins."""
+    fields = reading.fields
+    family = reading.template and reading.template.family
+    if not (is_tensor(fields.get("data")) and {"kernel", "weight"} & {*fields}):
+        return (family,)
+    return family, fields["data"][2], _input_size(reading), *map(fields.get, _SAME_FIELDS)
+
+
+def may_be_padded(reading: Reading) -> bool:
+    return "NHWC_quantized" in reading.name
+
+
 def is_padded(plain: Reading, later: Reading) -> bool:
     """Whether `later` is `plain` with its channels rounded up, as Arm's int8 templates ask next."""
-    if plain.name != later.name or "NHWC_quantized" not in plain.name or is_packed(plain):
+    if plain.name != later.name or not may_be_padded(plain) or is_packed(plain):
         return False
     if plain.signature.is_opaque or not all(map(_is_extent, _weights(plain))):
         return False

@@ -14,7 +14,7 @@ from tophub_server.core.versions import DraftName, parse_version
 from tophub_server.dashboard.documents.records import record_summary
 from tophub_server.dashboard.links import Links, changed
 from tophub_server.dashboard.rendering import render
-from tophub_server.dashboard.site import READ, Form, Served, Site, refuse_other_sites
+from tophub_server.dashboard.site import Form, Served, Site, refuse_other_sites
 from tophub_server.service.access import Caller
 from tophub_server.service.app import Service
 from tophub_server.service.errors import Conflict, Forbidden, NotFound, Refused
@@ -121,7 +121,7 @@ ACTIONS = {
 Named = Annotated[Subject, Depends()]
 
 
-@router.api_route("/{action}", methods=READ)
+@router.get("/{action}")
 def ask(request: Request, site: Served, subject: Named) -> Response:
     _action(subject)
     site.service.catalog.refresh()

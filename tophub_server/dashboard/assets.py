@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fastapi import APIRouter, Response
 
-from tophub_server.dashboard.site import READ
 from tophub_server.service.errors import NotFound
 
 router = APIRouter()
@@ -23,7 +22,7 @@ def asset_url(name: str) -> str:
     return f"/static/{name}?v={_HASHES[name]}"
 
 
-@router.api_route("/static/{name}", methods=READ)
+@router.get("/static/{name}")
 async def asset(name: str, v: str = "") -> Response:
     if name not in _FILES:
         raise NotFound("there is no such file")

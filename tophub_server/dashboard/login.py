@@ -7,7 +7,7 @@ from fastapi.responses import RedirectResponse
 
 from tophub_server.dashboard.links import Links
 from tophub_server.dashboard.rendering import render
-from tophub_server.dashboard.site import READ, Form, Served, refuse_other_sites
+from tophub_server.dashboard.site import Form, Served, refuse_other_sites
 
 router = APIRouter()
 
@@ -15,7 +15,7 @@ router = APIRouter()
 _LOCAL = re.compile(r"/(?![/\\])[!-~]*")
 
 
-@router.api_route("/login", methods=READ)
+@router.get("/login")
 def login_form(request: Request, next: str = "") -> Response:
     return render(request, "login.html", {"next": _local(request, next), "is_refused": False})
 

@@ -12,28 +12,28 @@ from tophub_server.dashboard import exports
 from tophub_server.dashboard.documents import activity, coverage, packages, records, search
 from tophub_server.dashboard.documents.diffs import Filter, Review
 from tophub_server.dashboard.rendering import HEADERS, render, respond, wants_json
-from tophub_server.dashboard.site import READ, PageNumber, Served, Site
+from tophub_server.dashboard.site import PageNumber, Served, Site
 from tophub_server.store.misses import State
 
 router = APIRouter()
 
 
-@router.api_route("/", methods=READ)
+@router.get("/")
 def package_list(request: Request, site: Served, page: PageNumber = 1) -> Response:
     return respond(request, "packages.html", packages.package_list(site.library, page))
 
 
-@router.api_route("/packages/{package}", methods=READ)
+@router.get("/packages/{package}")
 def package_history(request: Request, site: Served, package: str, page: PageNumber = 1) -> Response:
     return respond(request, "package.html", packages.package_history(site.library, package, page))
 
 
-@router.api_route("/packages/{package}/events", methods=READ)
+@router.get("/packages/{package}/events")
 def event_log(request: Request, site: Served, package: str, page: PageNumber = 1) -> Response:
     return respond(request, "events.html", packages.event_log(site.library, package, page))
 
 
-@router.api_route("/packages/{package}/devices", methods=READ)
+@router.get("/packages/{package}/devices")
 def devices(
     request: Request,
     site: Served,
@@ -47,7 +47,7 @@ def devices(
     return respond(request, "devices.html", document)
 
 
-@router.api_route("/packages/{package}/versions/{version}", methods=READ)
+@router.get("/packages/{package}/versions/{version}")
 def version_details(
     request: Request, site: Served, package: str, version: str, code: str = "", page: PageNumber = 1
 ) -> Response:
@@ -55,7 +55,7 @@ def version_details(
     return respond(request, "version.html", document, described=document)
 
 
-@router.api_route("/packages/{package}/versions/{version}/lines/{line}", methods=READ)
+@router.get("/packages/{package}/versions/{version}/lines/{line}")
 def record_details(
     request: Request, site: Served, package: str, version: str, line: int, page: PageNumber = 1
 ) -> Response:
@@ -77,13 +77,13 @@ class _DiffAddress:
 DiffAddress = Annotated[_DiffAddress, Depends()]
 
 
-@router.api_route("/packages/{package}/diff", methods=READ)
+@router.get("/packages/{package}/diff")
 def diff(request: Request, site: Served, asked: DiffAddress, page: PageNumber = 1) -> Response:
     document = asked.review(site).page(page)
     return respond(request, "diff.html", document, old=document["from"], new=document["to"])
 
 
-@router.api_route("/packages/{package}/drafts/{name}", methods=READ)
+@router.get("/packages/{package}/drafts/{name}")
 def draft(
     request: Request,
     site: Served,
@@ -115,7 +115,7 @@ def _download(review: Review, chunks: Iterator[bytes], suffix: str, media_type: 
     return StreamingResponse(chunks, 200, headers, media_type)
 
 
-@router.api_route("/records", methods=READ)
+@router.get("/records")
 def record_list(
     request: Request, site: Served, asked: Annotated[search.Search, Depends()], page: PageNumber = 1
 ) -> Response:
@@ -127,40 +127,40 @@ def record_list(
     return respond(request, "records.html", document)
 
 
-@router.api_route("/misses", methods=READ)
+@router.get("/misses")
 def miss_list(
     request: Request, site: Served, state: State | Literal[""] = "", page: PageNumber = 1
 ) -> Response:
     return respond(request, "misses.html", activity.miss_list(site.service, state or None, page))
 
 
-@router.api_route("/misses/{miss}", methods=READ)
+@router.get("/misses/{miss}")
 def miss_details(request: Request, site: Served, miss: str) -> Response:
     return respond(request, "miss.html", activity.miss_details(site.service, miss))
 
 
-@router.api_route("/tuning", methods=READ)
+@router.get("/tuning")
 def tuning_list(request: Request, site: Served, page: PageNumber = 1) -> Response:
     return respond(request, "tunings.html", activity.tuning_list(site.service, page))
 
 
-@router.api_route("/tuning/{job}", methods=READ)
+@router.get("/tuning/{job}")
 def tuning_details(request: Request, site: Served, job: str, page: PageNumber = 1) -> Response:
     document = activity.tuning_details(site.service, job, page)
     return respond(request, "tuning.html", document, job=document)
 
 
-@router.api_route("/docs", methods=READ)
+@router.get("/docs")
 def api_reference(request: Request) -> Response:
     return respond(request, "reference.html", request.app.openapi())
 
 
-@router.api_route("/jobs", methods=READ)
+@router.get("/jobs")
 def job_list(request: Request, site: Served, page: PageNumber = 1) -> Response:
     return respond(request, "jobs.html", activity.job_list(site.service, page))
 
 
-@router.api_route("/jobs/{job}", methods=READ)
+@router.get("/jobs/{job}")
 def job_details(request: Request, site: Served, job: str, page: PageNumber = 1) -> Response:
     document = activity.job_details(site.service, job, page)
     return respond(request, "job.html", document, job=document)

@@ -3,9 +3,9 @@
 import hmac
 from dataclasses import dataclass
 from typing import Annotated
-from urllib.parse import parse_qsl
 
 from fastapi import Depends, Query, Request
+from yarl import query_to_pairs
 
 from tophub_server.core.errors import BadInput
 from tophub_server.dashboard.documents.library import Library
@@ -13,7 +13,6 @@ from tophub_server.service.access import Caller
 from tophub_server.service.app import Service
 from tophub_server.service.errors import Forbidden
 
-READ = ["GET", "HEAD"]
 _MAX_FORM_FIELDS = 20
 
 
@@ -48,9 +47,10 @@ async def _form(request: Request) -> dict[str, str]:
         raise BadInput("send the form as application/x-www-form-urlencoded")
     body = (await request.body()).decode(errors="replace")
     try:
-        return dict(parse_qsl(body, max_num_fields=_MAX_FORM_FIELDS))
+        pairs = query_to_pairs(body, max_fields=_MAX_FORM_FIELDS)
     except ValueError:
         raise BadInput("the form has too many fields") from None
+    return {name: value for name, value in pairs if value}
 
 
 Served = Annotated[Site, Depends(site_of)]

@@ -12,7 +12,7 @@ from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.dashboard.documents.audits import Paste, audit_paste, condensed
 from tophub_server.dashboard.links import Links
 from tophub_server.dashboard.rendering import render, respond, wants_json
-from tophub_server.dashboard.site import READ, Form, PageNumber, Served, Site
+from tophub_server.dashboard.site import Form, PageNumber, Served, Site
 from tophub_server.service.errors import NotFound
 
 MAX_LINK_CHARS = 6000
@@ -22,7 +22,7 @@ MAX_LINKED_BYTES = 1 << 20
 router = APIRouter()
 
 
-@router.api_route("/why", methods=READ)
+@router.get("/why")
 def linked_audit(
     request: Request,
     site: Served,

@@ -77,10 +77,13 @@ class LogFormat(ABC):
         return None
 
     def write(
-        self, texts: Iterable[bytes], attachment: Callable[[bytes], bytes]
+        self, texts: Callable[[], Iterable[bytes]], attachment: Callable[[bytes], bytes]
     ) -> Iterator[bytes]:
-        """The lines of a log, without their endings, from the `text` of its records or `GAP`."""
-        yield from texts
+        """The lines of a log, without their endings.
+
+        `texts` gives the `text` of each record, or `GAP`, as often as the format has to read them.
+        """
+        yield from texts()
 
     def files(self, path: Path) -> Sequence[Path]:
         """For a folder format: all files of the log that `path` is the folder or a file of."""

@@ -188,19 +188,22 @@ def record_line(index: int, trial: Any) -> bytes:
     return msgspec.json.encode((index, trial))
 
 
-def join(texts: Iterable[bytes], attachment: Callable[[bytes], bytes]) -> Iterator[bytes]:
+def join(
+    texts: Callable[[], Iterable[bytes]], attachment: Callable[[bytes], bytes]
+) -> Iterator[bytes]:
     """The lines of a stream that holds these records, in order, without line ends."""
-    stored = [None if text == GAP else _stored(text) for text in texts]
-    workloads = [entry.workload for entry in stored if entry]
-    described = {w.module: w.described for w in workloads if w.described}
-    indices = {name: n for n, name in enumerate(dict.fromkeys(w.module for w in workloads))}
-    for name in indices:
+    described: dict[str, Key | None] = {}
+    for workload in (_stored(text).workload for text in texts() if text != GAP):
+        described[workload.module] = workload.described or described.get(workload.module)
+    indices = {name: index for index, name in enumerate(described)}
+    for name, key in described.items():
         line = attachment(bytes.fromhex(name))
-        if name in described:
+        if key:
             structural_hash, encoded = msgspec.json.decode(line)
-            line = workload_line(structural_hash, encoded, described[name])
+            line = workload_line(structural_hash, encoded, key)
         yield line
-    for entry in stored:
+    for text in texts():
+        entry = None if text == GAP else _stored(text)
         yield record_line(indices[entry.workload.module], entry.trial) if entry else GAP
 
 

@@ -33,6 +33,11 @@ def file_chunks(path: Path) -> Iterator[bytes]:
         yield from chunks_of(file)
 
 
+def rechunked(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes in chunks of one size, however small or large the pieces are."""
+    return chunks_of(io.BufferedReader(_ChunkFile(pieces)))
+
+
 def unpacked(chunks: Iterable[bytes], limit: int = MAX_LOG_BYTES) -> Iterator[bytes]:
     """The content of a file that may be gzipped, refused as soon as it passes `limit` bytes."""
     file = io.BufferedReader(_ChunkFile(chunks))

@@ -23,10 +23,12 @@ from tophub_server.service.lookups.answers import Answerer
 from tophub_server.service.lookups.cached import Lookups
 from tophub_server.service.lookups.miss_list import MissList
 from tophub_server.service.packages.catalog import Catalog
+from tophub_server.service.packages.channel import Channel
 from tophub_server.service.packages.diffs import Diffs
 from tophub_server.service.packages.downloads import Downloads
 from tophub_server.service.packages.history import StoredHistory
 from tophub_server.service.packages.indexes import Indexes
+from tophub_server.service.packages.preloading import Preloader
 from tophub_server.service.publishing.drafts import Drafts
 from tophub_server.service.publishing.import_ import Imports
 from tophub_server.service.publishing.parser import Parser
@@ -54,12 +56,14 @@ class Service:
         self.catalog = catalog = Catalog(database, history).refresh()
         self.eligibility = eligibility = Eligibility(history)
         self.indexes = indexes = Indexes(database, registry)
+        self._preloader = Preloader(catalog, indexes, history)
         self._parser = Parser(registry, read_text(settings.templates) if settings.templates else "")
         stamp, limit = f"{registry.stamp}/{DERIVATION}", settings.max_log_bytes
 
         answerer = Answerer(registry, eligibility, self._failed_targets)
         self.diffs = Diffs(database, registry, indexes)
-        self.downloads = Downloads(database, registry, indexes, eligibility)
+        self.downloads = Downloads(database, indexes, eligibility)
+        self.channel = Channel(self.downloads, registry)
         self.imports = Imports(database, catalog, self._parser, stamp, limit)
         screening, runners_up = Screening(database, self._parser), RunnersUp(database, self._parser)
         self.uploads = Uploads(registry, catalog, indexes, eligibility, screening, stamp, limit)
@@ -89,8 +93,10 @@ class Service:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Follow other processes, write out the miss counts and do jobs, until the block ends."""
+        self._preloader.load()
         with (
             repeating(self.catalog.refresh, REFRESH_SECONDS),
+            repeating(self._preloader.when_quiet, REFRESH_SECONDS),
             repeating(self.misses.flush, 1.0),
             repeating(self.tunings.tend, 1.0),
             self._tuning_unattended(),

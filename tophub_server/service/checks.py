@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from tophub_server.core import lint as core_lint
 from tophub_server.core.failures import Failure, failure_of, no_valid_trial
-from tophub_server.core.findings import FieldDifference, Finding
+from tophub_server.core.findings import SEVERITIES, FieldDifference, Finding
 from tophub_server.core.lint.defaults import default_findings
 from tophub_server.core.records import Record
 from tophub_server.core.registry import DEFAULT_RELEASE, Reading, Registry, Release
@@ -18,7 +18,6 @@ from tophub_server.vta import rules as vta_rules
 
 MAX_STORED_FINDINGS = 1000
 _WINDOW = 20_000
-_SEVERITIES = ("error", "warning", "info")
 
 
 def lint(
@@ -136,4 +135,4 @@ def capped(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def by_severity(finding: Finding) -> tuple[int, int]:
-    return _SEVERITIES.index(finding.severity), finding.line or 0
+    return SEVERITIES.index(finding.severity), finding.line or 0

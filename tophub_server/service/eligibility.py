@@ -4,8 +4,9 @@ Verdicts and retirements are about a schedule, so they hold under every spelling
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.records.index import Entry, Summary
@@ -20,7 +21,6 @@ from tophub_server.core.verdicts import (
     ruling,
     slower_than_default,
 )
-from tophub_server.service.caching import Cache
 
 Bar = tuple[int, float | None]
 """A schedule, with the cost of the one measurement that is barred, or `None` if all are."""
@@ -31,13 +31,15 @@ class History:
 
     generation = 0
     """Rises with each verdict and retirement; 0 while there is none."""
+    fault_generation = 0
+    """Rises whenever `faulted` changes."""
 
     def verdicts(self, schedule: int) -> Sequence[Judged]:
         """Oldest first."""
         return ()
 
     def faulted(self) -> Mapping[int, Sequence[Judged]]:
-        """The verdicts of each schedule in which one has found a fault."""
+        """The verdicts of each schedule in which one has found a fault. It is never edited."""
         return {}
 
     def retirements(self, package: str) -> Mapping[Bar, str]:
@@ -47,24 +49,50 @@ class History:
 
 @dataclass(frozen=True)
 class Barred:
-    """What one package takes no more. It is plain data, so a parsing process can be given it."""
+    """What one package takes no more.
+
+    Verdicts are weighed only for the trials that are asked about, since a server may hold
+    thousands that concern other packages.
+    """
 
     bars: frozenset[Bar] = frozenset()
+    source: str = ""
+    fault_generation: int = 0
+    faulted: Mapping[int, Sequence[Judged]] = field(default_factory=dict, compare=False)
+    even_doubted: bool = False
+    """A fault that only warns bars its schedule too."""
+
+    def __bool__(self) -> bool:
+        """False if nothing can be barred."""
+        return bool(self.bars or self.faulted)
 
     def __contains__(self, trial: Entry | Summary) -> bool:
-        if not self.bars:
+        if not self:
             return False
-        schedule, cost = trial.schedule, trial.cost
-        return (schedule, None) in self.bars or (schedule, cost) in self.bars
+        schedule = trial.schedule
+        is_listed = (schedule, None) in self.bars or (schedule, trial.cost) in self.bars
+        return is_listed or (schedule in self.faulted and self._is_ruled_out(schedule))
 
     def __or__(self, more: Collection[Bar]) -> "Barred":
-        return Barred(self.bars.union(more)) if more else self
+        return replace(self, bars=self.bars.union(more)) if more else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A parsing process is given the outcomes, and not the verdicts."""
+        ruled_out = ((schedule, None) for schedule in filter(self._is_ruled_out, self.faulted))
+        return Barred, (self.bars.union(ruled_out),)
+
+    def _is_ruled_out(self, schedule: int) -> bool:
+        judged = self.faulted[schedule]
+        overall = ruling([each.verdict for each in judged]) if self.even_doubted else None
+        if overall and overall.verdict in FAULTS:
+            return True
+        verdict = _ruling_in(self.source, judged)
+        return bool(verdict and (is_device_limit(verdict) or refutes(verdict, judged[0].template)))
 
 
 class Eligibility:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._barred: Cache[Barred] = Cache(200_000, lambda barred: len(barred.bars) + 100)
 
     @property
     def has_history(self) -> bool:
@@ -106,24 +134,13 @@ class Eligibility:
 
     def unpublishable(self, source: str, lifted: Collection[Bar] = ()) -> Barred:
         """The trials that are not served for their own target, but for `lifted` retirements."""
-
-        def make() -> Barred:
-            bars = set(self._history.retirements(source.partition("@")[0])).difference(lifted)
-            for schedule, judged in self._history.faulted().items():
-                verdict = _ruling_in(source, judged)
-                if verdict and (is_device_limit(verdict) or refutes(verdict, judged[0].template)):
-                    bars.add((schedule, None))
-            return Barred(frozenset(bars))
-
-        return make() if lifted else self._barred.obtain((source, self._history.generation), make)
+        history = self._history
+        retired = frozenset(history.retirements(source.partition("@")[0])).difference(lifted)
+        return Barred(retired, source, history.fault_generation, history.faulted())
 
     def no_runner_up(self, package: str) -> Barred:
         """Nobody reviews a runner-up, so a fault that only warns rules it out too."""
-        rulings = {n: ruling([j.verdict for j in js]) for n, js in self._history.faulted().items()}
-        doubted = {
-            (n, None) for n, verdict in rulings.items() if verdict and verdict.verdict in FAULTS
-        }
-        return self.unpublishable(package) | doubted
+        return replace(self.unpublishable(package), even_doubted=True)
 
     def warnings(self, entry: Entry) -> Iterator[Finding]:
         """What its verdicts say against a record that is still served."""

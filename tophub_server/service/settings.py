@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     max_misses: PositiveInt = 10_000
     rate_limit: NonNegativeFloat = 0
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["auto", "json", "text"] = "auto"
 
     broker: str | None = None
     legacy_python: str | None = None

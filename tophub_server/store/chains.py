@@ -8,7 +8,7 @@ from sqlalchemy import Table, bindparam, func, insert, literal, select, update
 from tophub_server.core.records import Format, line_digest
 from tophub_server.core.records.index import Staged, Summary
 from tophub_server.store.contents import HELD, PAGE, Line, parameters
-from tophub_server.store.database import Connection
+from tophub_server.store.database import Connection, new_id
 from tophub_server.store.tables import FOREVER, chains, entries, lines
 from tophub_server.store.versions import Content
 
@@ -17,8 +17,8 @@ _DERIVED = (*Summary.__struct_fields__[1:], "near_a", "near_b")
 
 def start(connection: Connection, format: Format, stamp: str) -> Content:
     """An empty first step of a new chain."""
-    new = insert(chains).values(format=format, last_step=0, stamp=stamp).returning(chains.c.id)
-    return Content(connection.execute(new).scalar_one(), 0, format, 0, 0)
+    new = insert(chains).values(format=format, last_step=0, stamp=stamp)
+    return Content(new_id(connection, new), 0, format, 0, 0)
 
 
 def follow(connection: Connection, parent: Content, *, renumber: bool = False) -> Content:

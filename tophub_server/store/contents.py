@@ -7,12 +7,15 @@ from typing import Any, NamedTuple, cast
 import msgspec
 from sqlalchemy import BigInteger, Select, and_, bindparam, func, select, union
 
+from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Summary
 from tophub_server.store.database import Connection, Database
 from tophub_server.store.tables import entries, lines
 from tophub_server.store.versions import Content
 
 PAGE = 2000
+_SHORTEST_PAGE = 64
+_PAGE_BYTES = 1 << 20
 ALIKE_LIMIT = 24
 NEIGHBOUR_LIMIT = 4
 
@@ -77,12 +80,16 @@ def at(connection: Connection, content: Content, numbers: Collection[int]) -> li
 
 
 def walk(database: Database, content: Content) -> Iterator[Line]:
-    """Every record in line order. No connection is held while the caller works."""
-    for start in range(1, content.last_line + 1, PAGE):
-        query = _LINES.where(entries.c.line.between(start, start + PAGE - 1))
+    """Every record in line order, a megabyte at a time. No connection is held in between."""
+    start, length = 1, _SHORTEST_PAGE
+    while start <= content.last_line:
+        query = _LINES.where(entries.c.line.between(start, start + length - 1))
         with database.reading() as connection:
             page = list(map(Line._make, connection.execute(query, parameters(content))))
-        yield from _laid_over(content, page, range(start, start + PAGE))
+        yield from paced(_laid_over(content, page, range(start, start + length)))
+        start += length
+        longest = max((len(line.text) for line in page), default=1)
+        length = max(_SHORTEST_PAGE, min(PAGE, _PAGE_BYTES // longest))
 
 
 def summaries(connection: Connection, content: Content) -> list[Summary]:
@@ -90,7 +97,7 @@ def summaries(connection: Connection, content: Content) -> list[Summary]:
     # No column needs converting, and the driver's own rows come in half the time. Few templates
     # and targets differ, and a copy of each would take much of a summary's memory.
     with connection.execute(query, parameters(content)) as result:
-        rows = cast(Iterable[tuple[Any, ...]], result.cursor)
+        rows = paced(cast(Iterable[tuple[Any, ...]], result.cursor))
         found = [
             Summary(line, signature, key, config, cost, intern(name), intern(target))
             for line, signature, key, config, cost, name, target in rows
@@ -125,6 +132,12 @@ def census(connection: Connection, content: Content) -> list[tuple[str, str, int
     group = (entries.c.template, entries.c.target)
     query = select(*group, func.count()).where(HELD).group_by(*group)
     return [(name, target, n) for name, target, n in connection.execute(query, parameters(content))]
+
+
+def size_of(connection: Connection, content: Content) -> int:
+    """The bytes of its records."""
+    query = select(func.sum(func.length(lines.c.text))).join_from(entries, lines).where(HELD)
+    return int(connection.scalar(query, parameters(content)) or 0)
 
 
 def text_of(connection: Connection, digest: bytes) -> bytes:

@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection as Connection
-from sqlalchemy import Engine, Table, create_engine, event, exc, make_url, select, update
+from sqlalchemy import Engine, Insert, Table, create_engine, event, exc, make_url, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tophub_server.core.errors import BadInput
+from tophub_server.core.pacing import checkpoint
 from tophub_server.store.tables import counters
 
 LOCK_WAIT_SECONDS = 300
+MAX_CONNECTIONS = 40
+"""Of one process. Two of them fit in the 100 that PostgreSQL allows by default."""
+OLDEST_SQLITE = (3, 32)
+"""Earlier ones take at most 999 parameters in a statement."""
 
 
 class StorageError(RuntimeError):
@@ -38,6 +43,7 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """Each statement sees what is committed. Versions never change, so that is enough."""
+        checkpoint()
         with _translated(), self.engine.connect() as connection:
             yield connection
 
@@ -79,7 +85,14 @@ class Database:
 def bump(connection: Connection, counter: str = "generation") -> int:
     """Count up. Others that do so wait until this transaction ends, so numbers commit in order."""
     raised = update(counters).where(counters.c.name == counter).values(value=counters.c.value + 1)
-    return int(connection.execute(raised.returning(counters.c.value)).scalar_one())
+    connection.execute(raised)
+    return count_of(connection, counter)
+
+
+def new_id(connection: Connection, statement: Insert) -> int:
+    """Inserts one row. `RETURNING` would say the same, but SQLite lacks it before 3.35."""
+    key: Any = connection.execute(statement).inserted_primary_key
+    return int(key[0])
 
 
 def count_of(connection: Connection, counter: str = "generation") -> int:
@@ -100,7 +113,7 @@ def _engine(text: str) -> Engine:
             "TOPHUB_DATABASE is no database URL; write sqlite:///PATH or "
             "postgresql://USER@HOST/NAME"
         ) from None
-    pool = {"pool_size": 8, "max_overflow": 56, "pool_timeout": LOCK_WAIT_SECONDS}
+    pool = {"pool_size": 8, "max_overflow": MAX_CONNECTIONS - 8, "pool_timeout": LOCK_WAIT_SECONDS}
     if url.get_backend_name() == "postgresql":
         try:
             return create_engine(
@@ -114,6 +127,11 @@ def _engine(text: str) -> Engine:
             raise BadInput("PostgreSQL needs this package's extra `postgres`") from None
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise BadInput("TOPHUB_DATABASE must name a SQLite file or a PostgreSQL database")
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise BadInput(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and the server needs "
+            f"{'.'.join(map(str, OLDEST_SQLITE))} or later; use a newer Python, or PostgreSQL"
+        )
     Path(str(url.database)).parent.mkdir(parents=True, exist_ok=True)
     engine = create_engine(url, connect_args={"timeout": LOCK_WAIT_SECONDS}, **pool)
     event.listen(engine, "connect", _configure_sqlite)

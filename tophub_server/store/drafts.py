@@ -65,7 +65,8 @@ def add_log(
     first = {"format": format, "message": "", "created_by": by, "created": changed["updated"]}
     draft = upsert(connection, drafts).values({"package": package, "name": name} | first | changed)
     draft = draft.on_conflict_do_update(index_elements=["package", "name"], set_=changed)
-    draft_id = connection.execute(draft.returning(drafts.c.id)).scalar_one()
+    connection.execute(draft)
+    draft_id = connection.scalar(select(drafts.c.id).filter_by(package=package, name=name))
     link = {"draft_id": draft_id, "log_id": log_id, "supersedes": supersedes}
     connection.execute(upsert(connection, draft_logs).on_conflict_do_nothing(), link)
 

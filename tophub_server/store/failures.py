@@ -36,5 +36,8 @@ def targets(connection: Connection, package: str, signature: int) -> Sequence[st
 def rederive(connection: Connection, registry: Registry) -> None:
     for package in connection.scalars(select(failures.c.package).distinct()).all():
         removal = failures.delete().where(failures.c.package == package)
-        rows = connection.execute(removal.returning(failures.c.key, failures.c.target)).all()
+        rows = connection.execute(
+            select(failures.c.key, failures.c.target).filter_by(package=package)
+        ).all()
+        connection.execute(removal)
         add(connection, package, ((freeze(json.loads(k)), target) for k, target in rows), registry)

@@ -4,11 +4,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import insert, select, tuple_, update
 
 from tophub_server.formats.compression import decompressed
-from tophub_server.store.database import Connection, Database
+from tophub_server.store.database import Connection, Database, new_id
 from tophub_server.store.tables import log_chunks, logs, promoted_logs
+
+_LOGS_A_QUERY = 50
+_CHUNKS_A_QUERY = 4
 
 
 class KeptLog(NamedTuple):
@@ -49,7 +52,7 @@ def keep(
         tvm_version=tvm_version,
         created=time.time(),
     )
-    log_id: int = connection.execute(new.returning(logs.c.id)).scalar_one()
+    log_id = new_id(connection, new)
     for number, chunk in enumerate(chunks):
         connection.execute(insert(log_chunks), {"log_id": log_id, "number": number, "zstd": chunk})
     return log_id
@@ -83,12 +86,20 @@ def read(database: Database, log_id: int) -> Iterator[bytes]:
 
 def chunks(database: Database, log_id: int) -> Iterator[bytes]:
     """As they are stored."""
-    number = 0
-    while True:
-        with database.reading() as connection:
-            query = select(log_chunks.c.zstd).filter_by(log_id=log_id, number=number)
-            chunk = connection.scalar(query)
-        if chunk is None:
-            return
-        yield chunk
-        number += 1
+    return (chunk for _, chunk in chunks_of_each(database, [log_id]))
+
+
+def chunks_of_each(database: Database, log_ids: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+    """Each with its log's id; the ids ascend. No connection is held while the caller works."""
+    order = (log_chunks.c.log_id, log_chunks.c.number)
+    for start in range(0, len(log_ids), _LOGS_A_QUERY):
+        wanted, last = log_ids[start : start + _LOGS_A_QUERY], (0, 0)
+        query = select(log_chunks).where(log_chunks.c.log_id.in_(wanted)).order_by(*order)
+        limit = max(_CHUNKS_A_QUERY, len(wanted) + 1)
+        while True:
+            with database.reading() as connection:
+                rows = connection.execute(query.where(tuple_(*order) > last).limit(limit)).all()
+            yield from ((row.log_id, row.zstd) for row in rows)
+            if len(rows) < limit:
+                break
+            last = rows[-1].log_id, rows[-1].number

@@ -75,7 +75,9 @@ def ranked(
 ) -> list[Miss]:
     """By the time at stake."""
     order = ((_work() * misses.c["count"]).desc(), misses.c.last_seen.desc(), misses.c.id)
-    query = _entries().where(_in(states)).order_by(*order).limit(limit).offset(offset)
+    # The ids first, so that the questions of other pages are not sorted along.
+    ids = select(misses.c.id).where(_in(states)).order_by(*order).limit(limit).offset(offset)
+    query = _entries().where(misses.c.id.in_(ids)).order_by(*order)
     return list(map(Miss._make, connection.execute(query)))
 
 

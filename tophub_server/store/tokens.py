@@ -21,7 +21,7 @@ def add(connection: Connection, token: Token) -> bool:
     """False if the name is taken."""
     bump(connection)
     new = upsert(connection, tokens).values(token._asdict()).on_conflict_do_nothing()
-    return connection.execute(new.returning(tokens.c.name)).first() is not None
+    return connection.execute(new.execution_options(preserve_rowcount=True)).rowcount > 0
 
 
 def revoke(connection: Connection, name: str) -> bool:

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, bindparam, insert, select, update
+from sqlalchemy import ColumnElement, bindparam, exists, insert, select, update
 
 from tophub_server.core.records.index import Entry
 from tophub_server.core.verdicts import FAULTS, Judged, Verdict
@@ -31,15 +31,20 @@ def add(
     connection.execute(insert(verdicts), rows)
 
 
-def of_schedule(connection: Connection, schedule: int) -> list[Judged]:
-    """Oldest first."""
-    return _by_schedule(connection, verdicts.c.schedule == schedule).get(schedule, [])
+def of_schedules(connection: Connection, schedules: Sequence[int]) -> dict[int, list[Judged]]:
+    """Each one's, oldest first."""
+    found: dict[int, list[Judged]] = {}
+    for start in range(0, len(schedules), PAGE):
+        found |= _by_schedule(connection, verdicts.c.schedule.in_(schedules[start : start + PAGE]))
+    return found
 
 
-def of_faulted_schedules(connection: Connection) -> dict[int, list[Judged]]:
-    """All verdicts of each schedule in which any of them found a fault."""
-    faulted = select(verdicts.c.schedule).where(verdicts.c.verdict.in_(FAULTS))
-    return _by_schedule(connection, verdicts.c.schedule.in_(faulted))
+def of_faulted_schedules(connection: Connection, since: int) -> dict[int, list[Judged]]:
+    """All verdicts of each schedule that has a fault, and was judged after that generation."""
+    new, other = verdicts.alias(), verdicts.alias()
+    has_fault = exists().where(other.c.schedule == new.c.schedule, other.c.verdict.in_(FAULTS))
+    changed = select(new.c.schedule).where(new.c.generation > since, has_fault)
+    return _by_schedule(connection, verdicts.c.schedule.in_(changed))
 
 
 def _by_schedule(connection: Connection, wanted: ColumnElement[bool]) -> dict[int, list[Judged]]:

@@ -9,11 +9,11 @@ from tophub_server.core.targets import UNKNOWN_MODEL, Target, parse_asked_target
 from tophub_server.core.targets.cpus import cpu_of
 from tophub_server.core.targets.devices import device_of
 from tophub_server.core.targets.gpu_limits import plain_model
+from tophub_server.machine import core_count
 from tophub_server.tuning.values import Options
 from tophub_server.tuning.workshop import Failed, Workshop
 from tophub_server.validation.case import rpc_address
 from tophub_server.validation.processors import Processor, architecture, plan_run
-from tophub_server.validation.runner import core_count
 
 
 class NotHere(Exception):

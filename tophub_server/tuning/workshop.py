@@ -7,13 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from tophub_server.core.errors import BadInput
+from tophub_server.machine import child_count, child_memory_mib, core_count
 from tophub_server.tuning import child
 from tophub_server.tuning.values import Options
 from tophub_server.validation.process import Child, ChildLost, Limits, clean_environment
-from tophub_server.validation.runner import core_count
 
 TUNERS = {
     "current": "tophub_server.tuning.functions.tuner:FunctionTuner",
@@ -37,9 +35,9 @@ class Failed(Exception):
 
 class Workshop:
     def __init__(self, options: Options) -> None:
-        self.jobs = options.jobs or min(core_count(), _MOST_JOBS)
+        self.jobs = options.jobs or min(child_count(), _MOST_JOBS)
         self._command = [options.python or sys.executable, str(_PROGRAM), TUNERS[options.engine]]
-        self._memory_mib = max(4096, psutil.virtual_memory().total // 2**20 // (self.jobs + 1))
+        self._memory_mib = child_memory_mib(self.jobs + 1)
         self._timeout = options.timeout
         self._children: dict[int, Child] = {}
         self._threads = ThreadPoolExecutor(self.jobs, "tune")

@@ -1,6 +1,5 @@
 """Validates records in a pool of warm child processes. This process never imports TVM."""
 
-import os
 import pickle
 import sys
 import threading
@@ -11,12 +10,12 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
-import psutil
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN, Registry
 from tophub_server.core.verdicts import FAULTS, RULES_VERSION, Verdict
+from tophub_server.machine import child_count, child_memory_mib, core_count
 from tophub_server.validation.case import Options
 from tophub_server.validation.journal import Journal, circumstances
 from tophub_server.validation.process import (
@@ -38,21 +37,15 @@ class Stopped(Exception):
     """The runner was closed, so the work in hand has no verdict."""
 
 
-def core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 @dataclass(frozen=True, slots=True)
 class Settings:
     options: Options = field(default_factory=Options)
     jobs: int | None = None
-    """Children at once; by default one for each core."""
+    """Children at once; by default one for each core, as far as memory goes."""
     timeout: float = DEFAULT_TIMEOUT
     """Seconds for one record."""
     memory_mib: int | None = None
-    """For one child; by default its share of the machine, and at least 4 GiB."""
+    """For one child; by default its share of the machine, and 4 GiB if there is that much."""
     journal: Path | None = None
 
     def __post_init__(self) -> None:
@@ -68,9 +61,8 @@ class Runner:
         self._options = settings.options
         self._registry = registry
         # An RPC server serves one session at a time, and the others would time out waiting.
-        self.jobs = 1 if settings.options.rpc else settings.jobs or core_count()
-        share = psutil.virtual_memory().total // 2**20 // self.jobs
-        self._limits = Limits(settings.timeout, settings.memory_mib or max(4096, share))
+        self.jobs = 1 if settings.options.rpc else settings.jobs or child_count()
+        self._limits = Limits(settings.timeout, settings.memory_mib or child_memory_mib(self.jobs))
         self._environment = _child_environment(self.jobs)
         python = settings.options.python or settings.options.spare_python
         self._journal = settings.journal and Journal(

@@ -11,8 +11,8 @@ from tophub_server.core.lint.rules import Workload, key_findings
 from tophub_server.core.migrate import migrate
 from tophub_server.core.records import Config, Knob
 from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, RELEASES, Registry, format01
-from tophub_server.formats import log
-from tophub_server.service.packages.rewrite import rewrite
+from tophub_server.formats import autotvm, log
+from tophub_server.service.packages.rewrite import rewrite_file
 
 # Without knobs any config fits, so that keys alone decide what migrates.
 KEYS_ONLY = Registry(replace(template, knobs=()) for template in BUILTIN.templates.values())
@@ -62,7 +62,7 @@ def on_its_target(key):
 
 
 def through_a_file(records, release):
-    lines, _ = rewrite(records, KEYS_ONLY, release, every_spelling=False)
+    lines, _ = rewrite_file([autotvm.encode(r) + b"\n" for r in records], KEYS_ONLY, release)
     return log.read(lines).records
 
 

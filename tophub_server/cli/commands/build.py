@@ -16,6 +16,7 @@ from tophub_server.cli.options import Json
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, note, print_json, say, write_whole
 from tophub_server.client import Client, TopHubError, Unreachable
 from tophub_server.core.errors import BadInput
+from tophub_server.machine import core_count
 
 _STATUSES = {"hit": "tuned", "ported": "ported", "suggested": "suggested", "miss": "unscheduled"}
 _MOST_THREADS = 4096
@@ -71,7 +72,7 @@ def build(
     if output and output.resolve() == model.resolve():
         raise BadInput(f"{output} is the model; name another file for the library")
     if run:
-        running.use_threads(int(tvm_target.attrs.get("num-cores", 0)) or targets.usable_cores())
+        running.use_threads(int(tvm_target.attrs.get("num-cores", 0)) or core_count())
 
     with _tvm_warnings_once(), progress_bar() as progress:
         task = progress.add_task(f"Reading {model.name}", total=None)

@@ -17,11 +17,11 @@ from tophub_server.cli.output import (
     errors_name,
     note,
     print_json,
-    printable,
     say,
 )
 from tophub_server.client import Client
 from tophub_server.core.errors import BadInput
+from tophub_server.core.terminal import printable
 from tophub_server.core.tuned import Tuned
 from tophub_server.tuning import as_a_job, run
 from tophub_server.tuning.incumbents import own_source

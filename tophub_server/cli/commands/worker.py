@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from tophub_server.api.serving import logging_config
+from tophub_server.api.logs import logging_config
 from tophub_server.core.errors import BadInput
 from tophub_server.service.app import Service
 from tophub_server.service.errors import Unavailable
@@ -28,7 +28,7 @@ def worker(
 ) -> None:
     settings = load_settings()
     settings.validation_jobs = jobs or settings.validation_jobs
-    logging.config.dictConfig(logging_config(settings.log_level))
+    logging.config.dictConfig(logging_config(settings))
     try:
         be_worker(lambda: _worker(settings), settings, backends or ())
     except StorageError as error:

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import lru_cache
 from operator import attrgetter
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.records import Record
-from tophub_server.core.targets import UNKNOWN_MODEL, parse_target
+from tophub_server.core.targets import parse_target
 
 
 @dataclass(slots=True, eq=False)
@@ -29,14 +28,7 @@ class Contest:
 
 
 def tables_of(record: Record) -> tuple[str, ...]:
-    return ("",) if record.traits.ignores_target else _tables(record.target)
-
-
-@lru_cache(maxsize=1024)
-def _tables(text: str) -> tuple[str, ...]:
-    target = parse_target(text)
-    by_model = () if target.model == UNKNOWN_MODEL else (f"-model={target.model}",)
-    return (*by_model, *target.keys) or (target.identity,)
+    return ("",) if record.traits.ignores_target else parse_target(record.target).tables
 
 
 def shadowed(rivals: Collection[Contest]) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from operator import itemgetter
 
 from tophub_server.core.failures import describe, failure_of
@@ -9,6 +10,7 @@ from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.matching import near
 from tophub_server.core.matching.pick import Layer, Located, Query
 from tophub_server.core.operators.signatures import Signature
+from tophub_server.core.pacing import checkpoint, paced
 from tophub_server.core.records import Record, hashed
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.index import position
@@ -24,7 +26,9 @@ class Surroundings:
     """What the layers hold at and around a query that missed."""
 
     def __init__(self, query: Query, layers: Sequence[Layer], registry: Registry) -> None:
+        checkpoint()
         self._query, self._registry = query, registry
+        self._reaches = cache(query.reaches)
         place = position(query.key, query.signature, query.described, registry)
         self._same = [
             Located(layer, entry)
@@ -38,6 +42,7 @@ class Surroundings:
             if not entry.record.failed and entry.signature != query.signature
         ]
         self._asked = registry.signature(query.described) if query.described else query.signature
+        self._distances = near.Distances(self._asked)
         self._ranked = self._rank()
 
     def findings(self) -> list[Finding]:
@@ -53,14 +58,14 @@ class Surroundings:
 
     def tuned_nearby(self) -> list[Located]:
         """For a described hash: the device's best record of each like function, nearest first."""
-        query, asked = self._query, self._asked
+        query, outline = self._query, _outline(self._asked)
         best: dict[Key, tuple[float, float, Located]] = {}
-        for found in self._others if query.described else ():
+        for found in paced(self._others) if query.described else ():
             record = found.entry.record
             if record.described_key and fit(found.entry.target, query.target) == "own":
                 stored = self._registry.signature(record.described_key)
-                if _outline(stored) == _outline(asked):
-                    ranked = near.distance(stored, asked), record.cost, found
+                if _outline(stored) == outline:
+                    ranked = self._distances.to(stored), record.cost, found
                     best[record.key] = min(best.get(record.key, ranked), ranked, key=_BY_RANK)
         return [found for *_, found in sorted(best.values(), key=_BY_RANK)]
 
@@ -68,7 +73,7 @@ class Surroundings:
         return found.entry.signature.template == self._query.signature.template
 
     def _reachable(self, found: Located) -> bool:
-        return self._query.reaches(found.entry.target)
+        return self._reaches(found.entry.target)
 
     def _preference(self, found: Located) -> tuple[bool, bool, float]:
         other_device = found.entry.target.model != self._query.target.model
@@ -79,7 +84,7 @@ class Surroundings:
         if is_hashed(self._query.key) and self._query.described is None:
             return []
         best: dict[Signature, Located] = {}
-        for found in self._others:
+        for found in paced(self._others):
             described = found.entry.record.described_key
             signature = self._registry.signature(described) if described else found.entry.signature
             if (
@@ -87,18 +92,18 @@ class Surroundings:
                 and signature.template != self._asked.template
             ):
                 continue
-            if signature not in best or self._preference(found) < self._preference(best[signature]):
+            held = best.setdefault(signature, found)
+            if held is not found and self._preference(found) < self._preference(held):
                 best[signature] = found
         ranked = [
             (
-                near.distance(signature, self._asked)
-                + (0 if self._reachable(found) else near.CLOSE),
+                self._distances.to(signature) + (0 if self._reachable(found) else near.CLOSE),
                 signature,
                 found,
             )
-            for signature, found in best.items()
+            for signature, found in paced(best.items())
         ]
-        return sorted(ranked, key=lambda item: item[0])
+        return sorted(ranked, key=itemgetter(0))
 
     def _about_this_operator(self) -> Iterator[Finding]:
         asked = self._query.target
@@ -147,7 +152,7 @@ class Surroundings:
         if is_hashed(self._query.key):
             return
         for _, signature, found in self._ranked:
-            if self._reachable(found) and self._is_sibling(signature):
+            if self._is_sibling(signature) and self._reachable(found):
                 yield Finding(
                     "sibling_template",
                     "info",

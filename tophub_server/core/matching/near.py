@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import cached_property
 from typing import Any
 
 from tophub_server.core.findings import FieldDifference
@@ -24,7 +25,7 @@ def differences(stored: Signature, asked: Signature) -> tuple[FieldDifference, .
         FieldDifference(name, old.get(name), new.get(name))
         for name in {**old, **new}
         if old.get(name) != new.get(name)
-        or (asked.family == "unknown" and name not in old.keys() & new)
+        or (asked.family == "unknown" and (name in old) != (name in new))
     ]
     if stored.template != asked.template:
         found.append(FieldDifference("template", stored.template, asked.template))
@@ -33,41 +34,51 @@ def differences(stored: Signature, asked: Signature) -> tuple[FieldDifference, .
 
 def extends(stored: Signature, asked: Signature) -> bool:
     """Whether two keys of an unknown template differ only by arguments at the end."""
+    if stored.family != "unknown" or asked.family != "unknown":
+        return False
     shorter, longer = sorted((stored.fields, asked.fields), key=len)
-    return (
-        stored.family == asked.family == "unknown"
-        and len(shorter) < len(longer)
-        and longer[: len(shorter)] == shorter
-    )
+    return len(shorter) < len(longer) and longer[: len(shorter)] == shorter
 
 
-def distance(stored: Signature, asked: Signature) -> float:
-    if extends(stored, asked):
-        return _APPENDED
-    # A change of dtype or layout shows in several fields at once, and counts once.
-    causes: dict[str, float] = {}
-    relaid = _laid_out_differently(stored, asked)
-    for field in differences(stored, asked):
-        if is_tensor(field.stored) and is_tensor(field.asked):
-            if field.stored[2] != field.asked[2]:
+class Distances:
+    """From one asked signature. Each takes a time that follows the stored signature alone."""
+
+    def __init__(self, asked: Signature) -> None:
+        self._asked, self._fields = asked, dict(asked.fields)
+        self._by_position = asked.family == "unknown"
+
+    def to(self, stored: Signature) -> float:
+        if extends(stored, self._asked):
+            return _APPENDED
+        # A change of dtype or layout shows in several fields at once, and counts once.
+        causes: dict[str, float] = {}
+        old, new = dict(stored.fields), self._fields
+        relaid = old.get("layout") != new.get("layout") and sort_keys(stored)[0] == self._place
+        for name in old if self._by_position else {**old, **new}:
+            was: Any = old.get(name)
+            now: Any = new.get(name)
+            if was == now and (name in new or not self._by_position):
+                continue
+            if is_tensor(was) and is_tensor(now):
+                if was[2] != now[2]:
+                    causes["dtype"] = _DTYPE
+                if not relaid:
+                    causes[name] = _shape_distance(name, was[1], now[1])
+            elif name.endswith("dtype"):
                 causes["dtype"] = _DTYPE
-            if not relaid:
-                causes[field.name] = _shape_distance(field.name, field.stored[1], field.asked[1])
-        elif field.name.endswith("dtype"):
-            causes["dtype"] = _DTYPE
-        elif field.name.endswith("layout"):
-            causes["layout"] = _LAYOUT
-        elif field.name == "template":
+            elif name.endswith("layout"):
+                causes["layout"] = _LAYOUT
+            else:
+                causes[name] = _WEIGHTS.get(name, _OTHER)
+        if self._by_position:
+            causes["further"] = _OTHER * (len(new) - sum(name in new for name in old))
+        if stored.template != self._asked.template:
             causes["template"] = 0.25
-        else:
-            causes[field.name] = _WEIGHTS.get(field.name, _OTHER)
-    return sum(causes.values())
+        return sum(causes.values())
 
-
-def _laid_out_differently(stored: Signature, asked: Signature) -> bool:
-    return (
-        stored.get("layout") != asked.get("layout") and sort_keys(stored)[0] == sort_keys(asked)[0]
-    )
+    @cached_property
+    def _place(self) -> int:
+        return sort_keys(self._asked)[0]
 
 
 def _shape_distance(name: str, stored: tuple[Any, ...], asked: tuple[Any, ...]) -> float:

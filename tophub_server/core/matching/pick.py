@@ -1,12 +1,13 @@
 """Which stored record answers a query: by TVM's own rule, or by the device that asks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter, itemgetter
 from typing import Any, Literal, NamedTuple
 
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.operators.signatures import Signature
+from tophub_server.core.pacing import paced
 from tophub_server.core.records import Record
 from tophub_server.core.records.hashed import compared
 from tophub_server.core.records.index import Entry, Index
@@ -16,13 +17,15 @@ from tophub_server.core.registry import Registry
 from tophub_server.core.targets import UNKNOWN_MODEL, Target
 from tophub_server.core.targets.devices import FITS, Fit, device_of, fit, remoteness
 from tophub_server.core.targets.gpu_limits import launch_faults
+from tophub_server.core.values import value_class
 
 Status = Literal["hit", "migrated", "miss"]
 Match = Literal["model", "key"]
 Prefer = Literal["tvm", "device"]
+_COST = attrgetter("record.cost")
 
 
-@dataclass(frozen=True, slots=True)
+@value_class
 class Query:
     target: Target
     key: Key
@@ -55,12 +58,12 @@ class Query:
 
     def reaches(self, stored: Target) -> bool:
         """Whether a record for that target could answer."""
-        if traits_of(self.key[0]).ignores_target and stored.kind != self.target.kind:
+        if stored.kind != self.target.kind and traits_of(self.key[0]).ignores_target:
             return False
         return matches(stored, self.target)
 
 
-@dataclass(frozen=True, slots=True)
+@value_class
 class Layer:
     """One version or file to look in."""
 
@@ -90,7 +93,7 @@ Objection = Callable[[Located, Query], str | None]
 """Says why a record must not be served for a query, if so."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_class
 class Answer:
     status: Status
     match: Match | None = None
@@ -104,34 +107,31 @@ class Answer:
 def matches(stored: Target, asked: Target) -> bool:
     if asked.model != UNKNOWN_MODEL and stored.model == asked.model:
         return True
-    return any(key in stored.keys for key in asked.keys)
+    return any(map(stored.keys.__contains__, asked.keys))
 
 
-def pick(entries: Sequence[Entry], target: Target) -> tuple[Entry, Match] | None:
-    """TVM's choice among valid records of one key: by model, then by each target key in turn."""
-    if target.model != UNKNOWN_MODEL and (
-        best := _cheapest(entry for entry in entries if entry.target.model == target.model)
-    ):
-        return best, "model"
+def in_tvms_order(entries: Sequence[Entry], target: Target) -> Iterator[tuple[Entry, Match]]:
+    """Valid records of one key, TVM's choice first: by model, then by each target key in turn."""
+    left = sorted(entries, key=_COST) if len(entries) > 1 else entries
+    if target.model != UNKNOWN_MODEL:
+        yield from ((entry, "model") for entry in left if entry.target.model == target.model)
+        left = [entry for entry in left if entry.target.model != target.model]
     for key in target.keys:
-        if best := _cheapest(entry for entry in entries if key in entry.target.keys):
-            return best, "key"
-    return None
+        yield from ((entry, "key") for entry in left if key in entry.target.keys)
+        left = [entry for entry in left if key not in entry.target.keys]
 
 
 def find(query: Query, layers: Sequence[Layer], registry: Registry, objection: Objection) -> Answer:
     """The first record to which nothing is objected. A miss is left unexplained."""
     findings: list[Finding] = []
     for layer, candidates in _in_order_of_preference(query, layers):
-        while chosen := pick(candidates, query.target):
-            entry, match = chosen
+        for entry, match in in_tvms_order(candidates, query.target):
             found = Located(layer, entry)
             reason = objection(found, query)
             if reason is None:
                 return _answer(query, found, match, findings, registry)
             message = f"{found.place} was passed over: {reason}"
             findings.append(Finding("refuted", "warning", message, entry.record.line))
-            candidates = [other for other in candidates if other is not entry]
     return Answer("miss", findings=tuple(findings))
 
 
@@ -144,8 +144,9 @@ def _in_order_of_preference(
     and each group is of one device, so that costs of different devices never compete.
     """
     groups: dict[tuple[Any, ...], tuple[Layer, list[Entry]]] = {}
+    is_by_device = query.is_by_device
     for depth, layer in enumerate(layers):
-        for entry in layer.index.with_signature(query.signature):
+        for entry in paced(layer.index.with_signature(query.signature)):
             record, target = entry.record, entry.target
             if record.failed or record.line in query.skip_lines:
                 continue
@@ -155,25 +156,21 @@ def _in_order_of_preference(
                 continue
             rank: tuple[Any, ...] = (depth, not _spelled_as_asked(record, query))
             device = None
-            if query.is_by_device:
+            if is_by_device:
                 device, fits = device_of(target), FITS.index(query.fit(entry))
                 rank = (fits, depth, remoteness(target, query.target), rank[1])
             groups.setdefault((rank, device), (layer, []))[1].append(entry)
-        if not query.is_by_device:  # Later layers are read only if these do not answer.
-            yield from (groups.pop(key) for key in sorted(groups))
-    yield from (groups[key] for key in sorted(groups, key=itemgetter(0)))
-
-
-def _cheapest(entries: Iterable[Entry]) -> Entry | None:
-    return min(entries, key=lambda entry: entry.record.cost, default=None)
+        if not is_by_device:  # Later layers are read only if these do not answer.
+            for key in sorted(groups):
+                yield groups.pop(key)
+    for key in sorted(groups, key=itemgetter(0)):
+        yield groups[key]
 
 
 def _spelled_as_asked(record: Record, query: Query) -> bool:
-    return (
-        compared(record.key) == compared(query.key)
-        and record.legacy_key is None
-        and not query.legacy
-    )
+    if record.legacy_key is not None or query.legacy:
+        return False
+    return record.key == query.key or compared(record.key) == compared(query.key)
 
 
 def _answer(

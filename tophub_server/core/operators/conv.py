@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import show_value
 from tophub_server.core.operators.family import (
+    LARGEST_NUMBER,
     DependsOnTemplate,
     Extents,
     Family,
@@ -194,6 +195,8 @@ class Conv(Family):
         steps = _checked_steps(*map(fields.get, PER_AXIS))
         if type(groups) is int and groups < 1:
             raise Impossible(f"groups must be positive, not {groups}")
+        if type(groups) is int and groups > LARGEST_NUMBER:
+            raise Impossible("groups does not fit in 64 bits")
         if len(data) < len(steps) + 2:
             raise Impossible(
                 f"data has {len(data)} axes, too few for the layout {fields['layout']}"
@@ -361,6 +364,8 @@ def _checked_steps(
     for name, values in (("strides", strides), ("dilation", dilation)):
         if min(values) < 1:
             raise Impossible(f"{name} {show_value(values)} must be positive")
+    if max(map(abs, strides + padding + dilation)) > LARGEST_NUMBER:
+        raise Impossible("a stride, padding or dilation does not fit in 64 bits")
     if not all(0 <= pad < stride for pad, stride in zip(extra, strides, strict=True)):
         raise Impossible(
             f"output_padding {show_value(extra)} must be at least 0 "

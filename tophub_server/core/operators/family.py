@@ -14,6 +14,7 @@ Extents = dict[str, int]
 Shape = tuple[int, ...]
 Grouping = Literal["none", "depthwise", "by_shape"]
 
+LARGEST_NUMBER = 2**63 - 1
 _EXTENT_TYPES = frozenset((int, str))
 
 
@@ -112,11 +113,13 @@ def is_shape(value: Any) -> bool:
 
 
 def is_static(*shapes: tuple[Any, ...]) -> bool:
-    """False if an extent is symbolic. Raises `Impossible` if one is empty."""
+    """False if an extent is symbolic. Raises `Impossible` if one is empty or vast."""
     every = sum(shapes, ())
     known = [extent for extent in every if type(extent) is int]
     if known and min(known) < 1:
         raise Impossible(f"a tensor has an empty axis: {' and '.join(map(show_value, shapes))}")
+    if known and max(known) > LARGEST_NUMBER:
+        raise Impossible("an extent does not fit in 64 bits")
     return len(known) == len(every)
 
 

@@ -1,7 +1,10 @@
 """Signatures: what a workload means, whichever way a TVM release spells it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +18,7 @@ class Tensor:
         return cls(tuple(shape), dtype)
 
 
-@dataclass(frozen=True, slots=True)
-class Signature:
+class Signature(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """Named fields with every default filled in. Equal signatures are the same operator.
 
     Values are key values: numbers, strings, `None` and tuples; a tensor is
@@ -37,7 +39,13 @@ class Signature:
         raise KeyError(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return next((value for field, value in self.fields if field == name), default)
+        for field, value in self.fields:
+            if field == name:
+                return value
+        return default
+
+    def with_fields(self, fields: Iterable[tuple[str, Any]]) -> "Signature":
+        return Signature(self.template, self.family, tuple(fields))
 
     @property
     def is_opaque(self) -> bool:

@@ -5,7 +5,7 @@ compared is the shapes: in Ansor's key, and in the description beside a MetaSche
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.records import Format, Record
@@ -53,11 +53,8 @@ def explain(
     asked_tvm: str | None = None,
 ) -> list[Finding]:
     """Why a workload misses, from the stored records of its likeness. None of them is a hit."""
-    twins = [
-        record
-        for record in stored
-        if record.key != asked_key and _same_shapes(asked_key, asked_described, record)
-    ]
+    has_same_shapes = _same_shapes(asked_key, asked_described)
+    twins = [record for record in stored if record.key != asked_key and has_same_shapes(record)]
     if not twins:
         return []
     twin = min(twins, key=lambda record: record.cost)
@@ -106,16 +103,20 @@ def _other_hash_message(asked_key: Key, twin: Record, asked_tvm: str | None) -> 
     return f"{opening}. Hashes change between releases, so tune it again with TVM {asked_tvm}"
 
 
-def _same_shapes(key: Key, described: Key | None, record: Record) -> bool:
-    if key[0] != record.key[0]:
-        return False
-    if record.traits.shapes_in_key:
-        return _flat(key[2:]) == _flat(record.key[2:])
-    if not described or not record.described_key:
-        return False
-    if (described[0] == FUNCTION) == (record.described_key[0] == FUNCTION):
-        return described == record.described_key
-    return likeness(key, described) == likeness(record.key, record.described_key)
+def _same_shapes(key: Key, described: Key | None) -> Callable[[Record], bool]:
+    asked = likeness(key, described)
+
+    def test(record: Record) -> bool:
+        if key[0] != record.key[0]:
+            return False
+        if not record.traits.shapes_in_key:
+            if not described or not record.described_key:
+                return False
+            if (described[0] == FUNCTION) == (record.described_key[0] == FUNCTION):
+                return described == record.described_key
+        return asked == likeness(record.key, record.described_key)
+
+    return test
 
 
 def _tensors(described: Key | None) -> Key:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -19,11 +19,12 @@ DERIVATION = "1"
 """Change this with whatever feeds `Summary`, a schedule or `position`: stores rebuild them."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     record: Record
     signature: Signature
     target: Target
+    _schedule: int | None = field(default=None, init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, record: Record, registry: Registry) -> "Entry":
@@ -35,8 +36,10 @@ class Entry:
 
     @property
     def schedule(self) -> int:
-        config = config_hash(self.record.config)
-        return schedule_hash(signature_hash(self.signature), self.target, config)
+        if self._schedule is None:
+            config = config_hash(self.record.config)
+            self._schedule = schedule_hash(signature_hash(self.signature), self.target, config)
+        return self._schedule
 
 
 class Summary(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
@@ -113,8 +116,8 @@ class MemoryIndex:
         self._by_signature: dict[Signature, list[Entry]] = defaultdict(list)
         self._by_template: dict[str, list[Entry]] = defaultdict(list)
         self._by_position: dict[int, list[Entry]] = defaultdict(list)
-        for record in records:
-            entry = Entry.of(record, registry)
+        self.entries = [Entry.of(record, registry) for record in records]
+        for entry in self.entries:
             self._by_signature[entry.signature].append(entry)
             self._by_template[entry.signature.template].append(entry)
         for signature, entries in self._by_signature.items():

@@ -1,15 +1,15 @@
 """Keys: a template name and its positional arguments, exactly as TVM compares them."""
 
-import ast
 import json
 import math
 import re
-import warnings
 from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
 from tophub_server.core.errors import BadInput, TooLarge
+from tophub_server.core.pacing import paced
+from tophub_server.core.records.literals import read_literal
 from tophub_server.core.records.traits import traits_of
 
 Key = tuple[Any, ...]
@@ -86,18 +86,15 @@ def _parse_text(text: str) -> Any:
     if _SHOWN.match(text):
         return _parse_shown(text)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text, mode="eval")
-        return _literal(tree.body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        cause = error.msg if isinstance(error, SyntaxError) else str(error) or "nested too deep"
-        raise BadInput(f"the workload is neither JSON nor a Python tuple: {cause}") from None
+        return read_literal(text)
+    except ValueError as error:
+        raise BadInput(f"the workload is neither JSON nor a Python tuple: {error}") from None
 
 
 def _parse_shown(text: str) -> list[Any]:
     """`(dense_pack.x86, float32[1, 8], float32[4, 8], absent, float32)`"""
     open_tuples: list[list[Any]] = [[]]
-    for token in _SHOWN_TOKEN.finditer(text):
+    for token in paced(_SHOWN_TOKEN.finditer(text)):
         if not open_tuples:
             break
         if token[0] == "(":
@@ -126,24 +123,6 @@ def _shown_value(word: str) -> Any:
         if repr(number := float(word) if "." in word or "e-" in word else int(word)) == word:
             return number
     return _SHOWN_WORDS.get(word, word)
-
-
-def _literal(node: ast.expr) -> Any:
-    match node:
-        case ast.Tuple(elts=items) | ast.List(elts=items):
-            return [_literal(item) for item in items]
-        case (
-            ast.Constant(value=int(whole)) | ast.UnaryOp(operand=ast.Constant(value=int(whole)))
-        ) if whole.bit_length() > 4096:
-            raise ValueError("a number has too many digits")
-        case ast.Constant(value=value):
-            return value
-        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
-            return -number
-        case ast.Name(id=name):
-            # A bare name, such as `any_dim`, is a symbolic dimension.
-            return {"null": None, "true": True, "false": False}.get(name, name)
-    raise ValueError(f"column {node.col_offset + 1} holds an expression, not a value")
 
 
 def plain(value: Any) -> Any:

@@ -1,24 +1,18 @@
 """Records: one measured schedule for one workload on one target."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from hashlib import sha256
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, NamedTuple
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records.keys import Key
 from tophub_server.core.records.traits import Traits, traits_of
+from tophub_server.core.values import value_class
 
 Format = str
 """The name of a log format."""
 DEFAULT_FORMAT: Format = "autotvm"
-_T = TypeVar("_T")
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def _value(cls: type[_T]) -> type[_T]:
-    """A dataclass that only mypy holds frozen: `frozen=True` is several times as slow to make."""
-    return dataclass(slots=True, unsafe_hash=True)(cls)
 
 
 class UnusableConfig(BadInput):
@@ -32,7 +26,7 @@ class Knob(NamedTuple):
     value: Any
 
 
-@_value
+@value_class
 class Config:
     """An AutoTVM config. TVM reads the knobs and ignores `index`."""
 
@@ -68,7 +62,7 @@ class Config:
         return factors[1:]
 
 
-@_value
+@value_class
 class Record:
     target: str
     """As written in the log."""

@@ -51,7 +51,7 @@ def device_of(target: Target) -> Device:
     return _device_of(target.text)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _device_of(text: str) -> Device:
     """Cached by text, since targets are equal whatever their host, which names an Apple GPU."""
     target = parse_target(text)

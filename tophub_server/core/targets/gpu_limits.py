@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from tophub_server.core.operators.signatures import Signature
@@ -96,6 +97,7 @@ def known_limits(target: Target) -> GpuLimits | None:
     return next(filter(None, (_KNOWN_GPUS.get(plain_model(name)) for name in names)), None)
 
 
+@lru_cache(maxsize=256)
 def limits_of(target: Target) -> GpuLimits:
     """A target's limits. Those of an unknown device are the widest of its kind."""
     limits = known_limits(target)

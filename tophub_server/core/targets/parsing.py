@@ -22,9 +22,13 @@ from tophub_server.core.targets.kinds import (
 from tophub_server.core.targets.tags import TAGS, tagged_target
 
 MAX_TARGET_CHARS = 8192
+MAX_ASKED_KEYS = 32
+MAX_ASKED_OPTIONS = 128
+_USUAL_CHARS = 400
 UNKNOWN_MODEL = "unknown"
 _OLD_SPELLINGS = {"target": "mtriple"}
 _OPTION = re.compile(r"[\w.-]+")
+_QUOTING, _WORD = re.compile(r"""['"\\]"""), re.compile(r"[^ \t\r\n]+")
 _MODEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")
 
 
@@ -42,6 +46,8 @@ class Target:
     spelling: str = field(compare=False)
     """The options as written, whatever their order and spacing."""
     text: str = field(compare=False)
+    tables: tuple[str, ...] = field(compare=False)
+    """Those of TVM's in which its records compete: one for its model, and one for each key."""
 
     @property
     def package(self) -> str | None:
@@ -84,8 +90,11 @@ class Target:
         return self.edited(dict.fromkeys(self.retired)) if self.retired else self.text
 
 
-@lru_cache(maxsize=1024)
 def parse_target(text: str) -> Target:
+    return _usual_target(text) if len(text) <= _USUAL_CHARS else _long_target(text)
+
+
+def _parse(text: str) -> Target:
     if len(text) > MAX_TARGET_CHARS:
         raise TooLarge(f"the target is longer than {MAX_TARGET_CHARS:,} characters")
     try:
@@ -107,13 +116,23 @@ def parse_target(text: str) -> Target:
         and not (name == "tag" and value in TAGS)
     }
     identity = _render(kind, {"keys": ",".join(keys), "model": model, **telling})
-    return Target(identity, kind, keys, model, options, _render(kind, dict(sorted(written))), text)
+    tables = (*[f"-model={model}"] * (model != UNKNOWN_MODEL), *keys) or (identity,)
+    spelling = _render(kind, dict(sorted(written)))
+    return Target(identity, kind, keys, model, options, spelling, text, tables)
 
 
-@lru_cache(maxsize=1024)
+# One key may be stored for thousands of targets. A long one takes far more memory.
+_usual_target, _long_target = lru_cache(8192)(_parse), lru_cache(64)(_parse)
+
+
+@lru_cache(maxsize=64)
 def parse_asked_target(text: str) -> Target:
     """Like `parse_target`, but a mistyped option is an error, since it would change the answer."""
     target = parse_target(text)
+    if len(target.keys) > MAX_ASKED_KEYS or len(target.options) > MAX_ASKED_OPTIONS:
+        raise TooLarge(
+            f"a target has at most {MAX_ASKED_KEYS} keys and {MAX_ASKED_OPTIONS} options"
+        )
     if target.foreign_options and not text.lstrip().startswith("{"):
         raise BadInput(
             f"TVM has no option -{target.foreign_options[0]} for {target.kind} targets; "
@@ -137,7 +156,7 @@ def _split(text: str) -> tuple[str, list[tuple[str, str]]]:
         kind, options = _split(meaning)
         return kind, [*options, ("tag", text)]
     try:
-        words = shlex.split(text)
+        words = shlex.split(text) if _QUOTING.search(text) else _WORD.findall(text)
     except ValueError:
         raise BadInput("a quotation is not closed") from None
     if not words:

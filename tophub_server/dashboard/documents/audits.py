@@ -8,6 +8,7 @@ from tophub_server.core import audit
 from tophub_server.core.advice import next_steps
 from tophub_server.core.audit import BuildLog, Fallback
 from tophub_server.core.errors import BadInput, TooLarge
+from tophub_server.core.pacing import paced
 from tophub_server.core.records import DEFAULT_FORMAT
 from tophub_server.core.records.keys import as_typed, parse_workload
 from tophub_server.core.targets import parse_asked_target
@@ -64,7 +65,8 @@ def audit_paste(service: Service, paste: Paste, page_number: int | None) -> dict
     version = catalog.source(source) if source else None
     against, holds = (str(version), version.content.format) if version else (None, DEFAULT_FORMAT)
     scope = Scope((against,) if against else ())
-    results = [service.lookups.result(scope, Ask.of(*query))[1].to_json() for query in log.queries]
+    asks = (Ask.of(*query) for query in paced(log.queries))
+    results = [service.lookups.result(scope, ask)[1].to_json() for ask in asks]
     audited = audit.audit(log, results, service.registry)
     summary = audit.summary(audited)
     audited.sort(key=lambda item: list(summary).index(item.cause.name))
@@ -80,7 +82,7 @@ def audit_paste(service: Service, paste: Paste, page_number: int | None) -> dict
         "absent_packages": [] if against else _absent(log, catalog),
         "findings": [finding.to_json() for finding in log.findings[:FINDINGS_SHOWN]],
         "finding_count": len(log.findings),
-        "results": [_result(service, item) for item in page.take(audited)],
+        "results": [_result(service, item) for item in paced(page.take(audited))],
         "page": page,
     }
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tophub_server.core.diff import Change
 from tophub_server.core.findings import Finding
+from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry
 from tophub_server.core.registry import DEFAULT_RELEASE
 from tophub_server.service import checks
@@ -25,6 +26,8 @@ class Damage(NamedTuple):
     """Lost keys that the last release with AutoTVM asked for."""
     gains: int
     """Respelled keys that it finds now, and did not before."""
+    repairs: int
+    """Those of them whose old spelling an earlier release asked for, and has lost."""
 
 
 def suspects(changes: Iterable[Change]) -> list[Change]:
@@ -47,17 +50,22 @@ def assess(service: Service, old: Version, new: Version, changes: Sequence[Chang
             (f.line, f.code): f for f in found if f.code in _BREAKAGES and f.severity == "error"
         }
 
-    broken, count, loses, gains = [], 0, 0, 0
+    broken, count, loses, gains, repairs = [], 0, 0, 0, 0
     for batch in batches(changes):
         sides = service.diffs.sides(old, new, batch)
-        before, after = breakages(s.old for s in sides), breakages(s.new for s in sides)
-        for change, was, now in sides:
+        before, after = (
+            breakages(s.old for s in paced(sides)),
+            breakages(s.new for s in paced(sides)),
+        )
+        for change, was, now in paced(sides):
             loses += change.lost and finds(was)
-            gains += bool(was) and finds(now) and not finds(was)
+            is_gain = bool(was) and finds(now) and not finds(was)
+            gains += is_gain
+            repairs += is_gain and change.lost
             for code in _BREAKAGES if now else ():
                 finding = after.get((change.latest.line, code))
                 if finding and not (was and (was.record.line, code) in before):
                     broken.append((finding, change))
                     count += 1
         broken = sorted(broken, key=lambda each: _BREAKAGES.index(each[0].code))[:BROKEN_SHOWN]
-    return Damage(broken, count, loses, gains)
+    return Damage(broken, count, loses, gains, repairs)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from tophub_server.core.pacing import Errand, running_as
 from tophub_server.service.caching import Cache
 
 Value = TypeVar("Value")
@@ -34,12 +35,13 @@ class Derived(Generic[Value]):
             return value
 
     def _work(self) -> None:
-        """One value at a time, since lookups share the interpreter with this thread."""
+        """One value at a time, in turn with the reads that are under way."""
         while True:
             with self._lock:
                 key, make = next(iter(self._waiting.items()))
             try:
-                self._cache.obtain(key, make)
+                with running_as(Errand()):
+                    self._cache.obtain(key, make)
             except Exception:
                 log.exception("a version could not be read for the dashboard")
             with self._lock:

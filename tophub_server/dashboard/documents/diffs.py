@@ -12,6 +12,7 @@ import numpy as np
 
 from tophub_server.core.diff import Change, Comparison, describe
 from tophub_server.core.errors import BadInput
+from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry
 from tophub_server.core.verdicts import ruling
 from tophub_server.core.versions import DraftName, Number
@@ -134,7 +135,8 @@ class Review:
             "pending": found is None,
             "broken": [f.to_json() | {"by": self._bringer(change)} for f, change in broken],
             "broken_count": found.broken_count if found else 0,
-            "last_release": found and {"loses": found.loses, "gains": found.gains},
+            "last_release": found
+            and {"loses": found.loses, "gains": found.gains, "repairs": found.repairs},
         }
 
     def _bringer(self, change: Change) -> str:
@@ -167,7 +169,7 @@ class Review:
 
     def _described(self, changes: Sequence[Change]) -> list[dict[str, Any]]:
         sides = self._service.diffs.sides(self.old, self.new, changes)
-        return [self._entry(*each) for each in sides]
+        return [self._entry(*each) for each in paced(sides)]
 
     def _entry(self, change: Change, old: Entry | None, new: Entry | None) -> dict[str, Any]:
         library, eligibility = self._library, self._service.eligibility

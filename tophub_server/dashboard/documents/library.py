@@ -5,6 +5,7 @@ from functools import partial
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.matching.pick import Answer, Layer, Prefer, Query, find
+from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry, Summary
 from tophub_server.core.registry import DEFAULT_RELEASE
 from tophub_server.core.targets import Target
@@ -98,13 +99,9 @@ class Library:
 
     def withdrawn(self, version: Version) -> dict[int, Entry]:
         """By line, the records that lookups and the channel pass over."""
-        barred = self.service.eligibility.unpublishable(str(version))
-
-        def load() -> dict[int, Entry]:
-            lines = [summary.line for summary in self.summaries(version) if summary in barred]
-            return self.service.indexes.at(version.content, lines)
-
-        return self._withdrawn.obtain((version.content, barred), load) if barred.bars else {}
+        downloads = self.service.downloads
+        key = version.content, downloads.withdrawn_lines(version)
+        return self._withdrawn.obtain(key, partial(downloads.withdrawn, version))
 
     def rulings(self, version: Version) -> dict[int, Verdict]:
         """By line, the verdict that counts for each validated record."""
@@ -112,6 +109,8 @@ class Library:
 
         def load() -> dict[int, Verdict]:
             held = self.summaries(version) if eligibility.has_history else ()
-            return {s.line: ruled for s in held if (ruled := ruling(eligibility.verdicts(s)))}
+            return {
+                s.line: ruled for s in paced(held) if (ruled := ruling(eligibility.verdicts(s)))
+            }
 
         return self._rulings.obtain((version.content, self.service.catalog.generation), load)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from tophub_server.core.errors import BadInput
+from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.lint.costs import impossible_cost
 from tophub_server.core.lint.rules import Workload
@@ -27,7 +27,8 @@ from tophub_server.core.targets import (
     parse_asked_target,
     parse_target,
 )
-from tophub_server.core.targets.devices import device_of, hardware_of
+from tophub_server.core.targets.devices import Fit, device_of, hardware_of
+from tophub_server.core.values import value_class
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import FORMATS, autotvm
 from tophub_server.formats.autotvm.format01 import upgrade_workload, workload_keys
@@ -37,11 +38,13 @@ from tophub_server.vta import suggest as vta_suggest
 from tophub_server.vta.faults import explain
 
 MAX_NEARBY = 4
+MAX_ARGUMENTS = 64
+"""Of a template that is declared. The longest of TVM's own has a dozen."""
 UNMEASURED_COST = 1e9
 """TVM needs a cost. This one is its mark for "no measurement", and loses to any real one."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_class
 class Result:
     answer: Answer
     findings: list[Finding]
@@ -102,6 +105,13 @@ def make_query(
     parsed = parse_asked_target(target)
     key = upgrade_workload(asked, parsed)
     description = None if described is None else parse_workload(described)
+    for each in (key, description or ()):
+        if len(each) > MAX_ARGUMENTS + 1 and (template := registry.template(each[0])):
+            most = max(MAX_ARGUMENTS, len(template.arguments))
+            if len(each) > most + 1:
+                raise TooLarge(
+                    f"a key of {each[0]} has at most {most} arguments, not {len(each) - 1:,}"
+                )
     signature = registry.signature(key)
     legacy = asked if key != asked else None
     return Query(
@@ -126,7 +136,7 @@ class Answerer:
         verdicts: Sequence[Verdict] = ()
         if answer.found and answer.record:
             findings += self._about_config(answer.record)
-            findings += self._about_record(query, answer.found)
+            findings += self._about_record(query, answer.found, answer.fit)
             verdicts = self.eligibility.verdicts(answer.found.entry)
             if not (suggest and _lacks_a_record(query, answer)):
                 return Result(answer, findings, searched, verdicts)
@@ -181,10 +191,11 @@ class Answerer:
         if finding and finding.severity == "error":
             yield replace(finding, severity="warning", line=served.line)
 
-    def _about_record(self, query: Query, found: Located) -> Iterator[Finding]:
+    def _about_record(self, query: Query, found: Located, fit: Fit | None) -> Iterator[Finding]:
         record = found.entry.record
         yield from _other_model(query, found)
-        yield from _foreign_device(query, found)
+        if fit == "foreign":
+            yield _foreign_device(query, found)
         if record.cost == 0:
             message = (
                 f"{found.place} has a cost of zero, so it beats every real measurement. "
@@ -261,9 +272,7 @@ def _futility(query: Query, findings: Sequence[Finding]) -> str | None:
     return next(futile, None)
 
 
-def _foreign_device(query: Query, found: Located) -> Iterator[Finding]:
-    if query.fit(found.entry) != "foreign":
-        return
+def _foreign_device(query: Query, found: Located) -> Finding:
     stored, asked = (
         f"{device_of(target).name} ({hardware_of(target)})"
         for target in (found.entry.target, query.target)
@@ -273,7 +282,7 @@ def _foreign_device(query: Query, found: Located) -> Iterator[Finding]:
         "It may be slower than a default; ask for a suggestion, or tune for your device."
     )
     fields = (FieldDifference("device", stored, asked),)
-    yield Finding("foreign_device", "warning", message, found.entry.record.line, fields)
+    return Finding("foreign_device", "warning", message, found.entry.record.line, fields)
 
 
 def _borrowed(query: Query, nearest: Sequence[Located]) -> Suggestion | None:

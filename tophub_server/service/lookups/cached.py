@@ -1,5 +1,6 @@
 """Lookups in stored versions, with their answers cached until anything changes."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,10 +11,11 @@ import msgspec
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.findings import Finding
 from tophub_server.core.matching.pick import Layer, Prefer, Query
+from tophub_server.core.pacing import checkpoint
 from tophub_server.core.records import DEFAULT_FORMAT, Format
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.keys import MAX_WORKLOAD_CHARS, checked_text
-from tophub_server.core.targets import Target, parse_asked_target
+from tophub_server.core.targets import parse_asked_target
 from tophub_server.core.versions import Number, parse_source
 from tophub_server.service.caching import Cache
 from tophub_server.service.errors import NotFound
@@ -23,10 +25,18 @@ from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.publishing.drafts import Drafts
 from tophub_server.store.misses import Seen
-from tophub_server.store.versions import Version
+from tophub_server.store.versions import Content, Version
 
 MAX_LAYERS = 16
 CACHE_BYTES = 32 << 20
+MAX_LISTED_BYTES = 8192
+"""Of a workload in the miss list, which anybody can add to. A real one has a few hundred."""
+_USUAL_ASK_BYTES = 4096
+_NOT_LISTED = Finding(
+    "not_listed",
+    "info",
+    f"The miss list takes workloads up to {MAX_LISTED_BYTES:,} bytes, so this one is not listed.",
+)
 
 
 class Scope(NamedTuple):
@@ -68,6 +78,15 @@ class Outcome(NamedTuple):
     weight: int
 
 
+class _Sources(NamedTuple):
+    """What a scope names just now."""
+
+    held: list[tuple[str, str, Content]]
+    """With its package and version."""
+    formats: list[Format]
+    findings: list[Finding]
+
+
 class Lookups:
     def __init__(
         self,
@@ -81,45 +100,55 @@ class Lookups:
         self._drafts = drafts
         self._fallbacks = [pattern.strip() for pattern in fallback_packages.split(",")]
         self._outcomes: Cache[Outcome] = Cache(CACHE_BYTES, lambda outcome: outcome.weight)
+        self._sources: Cache[_Sources] = Cache(64)
 
-    def cached(self, scope: Scope, asks: Sequence[Ask]) -> list[Outcome] | None:
-        """The outcomes, if all are at hand. This never waits for the database."""
-        generation, found = self._catalog.generation, []
-        for ask in asks:
-            outcome = self._outcomes.get((generation, scope, ask))
-            if outcome is None:
-                return None
-            found.append(outcome)
-        return found
-
-    def outcomes(self, scope: Scope, asks: Sequence[Ask]) -> list[Outcome]:
-        found = []
-        for number, ask in enumerate(asks, 1):
+    def answer(
+        self, scope: Scope, asks: Sequence[Ask], outcomes: list[Outcome], seconds: float
+    ) -> None:
+        """Adds to `outcomes` those of the next asks, until none is left or the time is up."""
+        generation, due = self._catalog.generation, time.monotonic() + seconds
+        for ask in asks[len(outcomes) :]:
+            key = generation, scope, ask
+            if (outcome := self._outcomes.get(key)) is not None:
+                outcomes.append(outcome)
+                continue
             try:
-                found.append(self._outcome(scope, ask))
+                outcomes.append(self._outcomes.put(key, self._outcome(scope, ask)))
             except BadInput as error:
-                raise type(error)(f"query {number}: {error}") if len(asks) > 1 else error from None
-        return found
+                place = f"query {len(outcomes) + 1}: " * (len(asks) > 1)
+                raise type(error)(f"{place}{error}") from None
+            if time.monotonic() > due:
+                return
 
     def result(self, scope: Scope, ask: Ask) -> tuple[Query, Result]:
         """Neither cached nor counted."""
-        versions = self._versions(scope, parse_asked_target(ask.target))
-        layers = [Layer(v.package, str(v.number), self._indexes.of(v.content)) for v in versions]
+        if len(ask.workload) + len(ask.described) + len(ask.target) > _USUAL_ASK_BYTES:
+            checkpoint()
+        package = "" if scope.packages else parse_asked_target(ask.target).package
+        key = self._catalog.generation, scope.packages, scope.missing_ok, package
+        sources = self._sources.get(key) or self._sources.put(key, self._find(scope, package))
+        layers = [
+            Layer(name, number, self._indexes.of(held)) for name, number, held in sources.held
+        ]
         # A hash may be asked without its format's name, so each format reads the workload anew.
-        formats = dict.fromkeys(version.content.format for version in versions if scope.packages)
-        queries = dict.fromkeys(
-            self._query(scope, ask, name) for name in formats or [DEFAULT_FORMAT]
-        )
-        answered = (
-            (query, self._answerer.result(query, layers, scope.suggest)) for query in queries
-        )
-        query, result = min(answered, key=lambda a: (not a[1].answer.found, is_hashed(a[0].key)))
-        for absent in sorted(
-            {s.partition("@")[0] for s in scope.packages} - {v.package for v in versions}
-        ):
-            message = f"There is no package {absent} on this server, or all of it is yanked."
-            result.findings.append(Finding("no_package", "warning", message))
+        query, *others = (self._query(scope, ask, name) for name in sources.formats)
+        result = self._answerer.result(query, layers, scope.suggest)
+        for other in (other for other in others if other != query):
+            answered = other, self._answerer.result(other, layers, scope.suggest)
+            query, result = min((query, result), answered, key=_found_first)
+        result.findings.extend(sources.findings)
         return query, result
+
+    def _find(self, scope: Scope, default: str | None) -> _Sources:
+        versions = self._versions(scope, default)
+        formats = dict.fromkeys(version.content.format for version in versions if scope.packages)
+        absent = {s.partition("@")[0] for s in scope.packages} - {v.package for v in versions}
+        message = "There is no package {} on this server, or all of it is yanked."
+        return _Sources(
+            [(version.package, str(version.number), version.content) for version in versions],
+            list(formats or [DEFAULT_FORMAT]),
+            [Finding("no_package", "warning", message.format(name)) for name in sorted(absent)],
+        )
 
     def _query(self, scope: Scope, ask: Ask, format: Format) -> Query:
         query = make_query(
@@ -127,7 +156,7 @@ class Lookups:
             ask.target,
             _decoded(ask.workload),
             format=format,
-            described=_decoded(ask.described),
+            described=None if ask.described == b"null" else _decoded(ask.described),
             same_model=scope.same_model,
             tvm_version=ask.tvm_version,
             skip_lines=ask.skip_lines,
@@ -138,7 +167,7 @@ class Lookups:
     def _question(self, scope: Scope, ask: Ask, query: Query) -> Seen:
         skipped = [
             entry.schedule
-            for version in (self._versions(scope, query.target) if ask.skip_lines else ())
+            for version in (self._versions(scope, query.target.package) if ask.skip_lines else ())
             for entry in self._indexes.of(version.content).with_signature(query.signature)
             if entry.record.line in ask.skip_lines
         ]
@@ -146,23 +175,25 @@ class Lookups:
         return question(query, scope.packages, skipped, ask.calls, name, self._answerer.registry)
 
     def _outcome(self, scope: Scope, ask: Ask) -> Outcome:
-        def make() -> Outcome:
-            query, result = self.result(scope, ask)
-            found, json = result.answer.found, msgspec.json.encode(result.to_json())
-            source = found.layer.name if found else next(iter(result.searched), "")
-            size = len(json) + 8 * (len(ask.target) + len(ask.workload) + len(ask.described))
-            wanted = self._question(scope, ask, query) if result.wants_tuning(query) else None
-            return Outcome(json, result.answer.status, source.partition("@")[0], wanted, size + 500)
+        query, result = self.result(scope, ask)
+        wanted = self._question(scope, ask, query) if result.wants_tuning(query) else None
+        if wanted and len(msgspec.json.encode((query.key, query.described))) > MAX_LISTED_BYTES:
+            wanted = None
+            result.findings.append(_NOT_LISTED)
+        found, json = result.answer.found, msgspec.json.encode(result.to_json())
+        source = found.layer.package if found else next(iter(result.searched), "")
+        size = len(json) + 8 * (len(ask.target) + len(ask.workload) + len(ask.described))
+        size += 40 * len(ask.skip_lines) + 1000
+        return Outcome(json, result.answer.status, source.partition("@")[0], wanted, size)
 
-        return self._outcomes.obtain((self._catalog.generation, scope, ask), make)
-
-    def _versions(self, scope: Scope, target: Target) -> list[Version]:
+    def _versions(self, scope: Scope, default: str | None) -> list[Version]:
+        """`default` is the package that TVM would load."""
         catalog = self._catalog
         if len(scope.packages) > MAX_LAYERS:
             raise TooLarge(f"a lookup takes at most {MAX_LAYERS} packages")
         if scope.packages:
             return [v for source in scope.packages for v in self._named(source, scope.missing_ok)]
-        patterns = [target.package or "", *self._fallbacks]
+        patterns = [default or "", *self._fallbacks]
         found = (version for pattern in patterns for version in catalog.matching(pattern))
         return list({str(version): version for version in found}.values())
 
@@ -180,12 +211,22 @@ class Lookups:
         return self._catalog.matching(package)
 
 
+def _found_first(answered: tuple[Query, Result]) -> tuple[bool, bool]:
+    return not answered[1].answer.found, is_hashed(answered[0].key)
+
+
 def _decoded(text: bytes) -> Any:
+    """The limit is on the workload, which its sender may have indented or written as a string."""
+    too_long = f"the workload is longer than {MAX_WORKLOAD_CHARS:,} characters"
     if len(text) > 2 * MAX_WORKLOAD_CHARS:
-        raise TooLarge(f"the workload is longer than {MAX_WORKLOAD_CHARS:,} characters")
+        raise TooLarge(too_long)
     try:
-        return msgspec.json.decode(text)
+        workload = msgspec.json.decode(text)
+        is_long = len(text) > MAX_WORKLOAD_CHARS and not isinstance(workload, str)
+        if is_long and len(msgspec.json.encode(workload).decode()) > MAX_WORKLOAD_CHARS:
+            raise TooLarge(too_long)
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise BadInput(f"the workload cannot be read: {error}") from None
     except RecursionError:
         raise BadInput("the workload is nested too deep") from None
+    return workload

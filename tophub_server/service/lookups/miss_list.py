@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
+from tophub_server.core.pacing import checkpoint, running_as
 from tophub_server.core.records.keys import freeze
 from tophub_server.core.registry import Registry
 from tophub_server.core.targets import parse_target
@@ -23,6 +24,7 @@ from tophub_server.store.misses import Miss, Seen, State
 
 TUNING_SECONDS = 3600
 """A miss that somebody began to tune is open again after this long."""
+_BATCH = 500
 
 
 class Listed(NamedTuple):
@@ -64,6 +66,7 @@ class MissList:
             if before or len(self._pending) < self._capacity:
                 self._pending[seen.id] = seen, before + times
 
+    @running_as(None)
     def flush(self) -> None:
         with self._flushing:
             with self._counting:
@@ -90,10 +93,10 @@ class MissList:
         while len(listed) < limit:
             with self._database.reading() as connection:
                 start = min(offset, self._capacity) + len(listed)
-                found = misses.ranked(connection, states, limit - len(listed), start)
+                found = misses.ranked(connection, states, min(limit - len(listed), _BATCH), start)
             if not found:
                 break
-            listed += [each for each in map(self._ask_again, found) if each.miss.state in states]
+            listed += [each for each in self._ask_again(found) if each.miss.state in states]
         with self._database.reading() as connection:
             return listed, misses.total(connection, states)
 
@@ -116,7 +119,7 @@ class MissList:
     def explain(self, name: str) -> tuple[Listed, Result]:
         """An entry, and the answer that its question gets now."""
         miss = self._find(name)
-        return self._ask_again(miss), self._lookups.result(*_question(miss))[1]
+        return self._ask_again([miss])[0], self._lookups.result(*_question(miss))[1]
 
     def keep_function(self, text: bytes, by: str) -> None:
         """The server checks its form alone. Whoever runs it works out its hash again."""
@@ -141,7 +144,19 @@ class MissList:
                     return miss
         raise NotFound(f"there is no miss {name[:40]!r}")
 
-    def _ask_again(self, miss: Miss) -> Listed:
+    def _ask_again(self, entries: Sequence[Miss]) -> list[Listed]:
+        listed = list(map(self._as_it_stands, entries))
+        changed = [
+            new.miss for new, old in zip(listed, entries, strict=True) if new.miss is not old
+        ]
+        if changed:
+            with running_as(None), self._database.writing() as connection:
+                for miss in sorted(changed, key=lambda miss: miss.id):
+                    misses.set_state(connection, miss.id, miss.state, miss.reason)
+        return listed
+
+    def _as_it_stands(self, miss: Miss) -> Listed:
+        checkpoint()
         try:
             query, result = self._lookups.result(*_question(miss))
         except (NotFound, BadInput):
@@ -151,8 +166,6 @@ class MissList:
                 miss = miss._replace(state="answered", reason=found.place)
             else:
                 miss = miss._replace(state="given_up", reason=result.futility or "")
-            with self._database.writing() as connection:
-                misses.set_state(connection, miss.id, miss.state, miss.reason)
         return Listed(miss, result.findings)
 
     def _weigh(self) -> None:

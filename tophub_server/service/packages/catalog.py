@@ -30,7 +30,7 @@ class Catalog:
 
     def __init__(self, database: Database, history: StoredHistory) -> None:
         self._database, self._history = database, history
-        self._refreshing = threading.Lock()
+        self._refreshing, self._changing = threading.Lock(), threading.Lock()
         self._packages: dict[str, dict[Number | DraftName, Version]] = {}
         self._drafts: dict[tuple[str, str], Draft] = {}
         self.tokens: dict[str, tokens.Token] = {}
@@ -40,20 +40,26 @@ class Catalog:
 
     def refresh(self) -> "Catalog":
         """Take in what other processes have committed. Lookups do not wait for that."""
-        with self._refreshing, self._database.reading() as connection:
-            generation = count_of(connection)
-            if generation != self.generation:
-                self._add(versions.changed_since(connection, self.generation))
-                self._history.update(connection, self.generation, generation)
-                self._drafts = {(d.package, d.name): d for d in drafts.every(connection)}
-                self.tokens = {t.sha256: t for t in tokens.every(connection) if not t.revoked}
-                self.generation = generation
+        with self._database.reading() as connection:
+            if count_of(connection) != self.generation:
+                with self._refreshing:
+                    self._take_in(connection)
         return self
+
+    def _take_in(self, connection: Connection) -> None:
+        generation = count_of(connection)
+        if generation != self.generation:
+            self._add(versions.changed_since(connection, self.generation))
+            self._history.update(connection, self.generation, generation)
+            self._drafts = {(d.package, d.name): d for d in drafts.every(connection)}
+            self.tokens = {t.sha256: t for t in tokens.every(connection) if not t.revoked}
+            self.generation = generation
 
     @contextmanager
     def changing(self) -> Iterator[Connection]:
         """A write that this process answers from as soon as it is committed."""
-        with self._database.writing() as connection:
+        # Changes take turns in the database anyway. Waiting here takes no connection.
+        with self._changing, self._database.writing() as connection:
             yield connection
         attempt(self.refresh)
 

@@ -1,6 +1,6 @@
-"""In-memory copy of the retirements, and of which schedules have verdicts."""
+"""In-memory copy of the retirements, the verdicts of faults, and which schedules have any."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tophub_server.core.records.index import Entry
 from tophub_server.core.registry import Registry
@@ -22,11 +22,15 @@ class StoredHistory(History):
         self._database, self._registry = database, registry
         self._last_judged: dict[int, int] = {}
         self._verdicts: Cache[list[Judged]] = Cache(20_000)
+        self._faulted: Mapping[int, Sequence[Judged]] = {}
         self._retired: dict[str, dict[Bar, str]] = {}
 
     def update(self, connection: Connection, since: int, generation: int) -> None:
         judged = verdicts.judged_since(connection, since)
         self._last_judged.update(dict.fromkeys(judged, generation))
+        if faulted := judged and verdicts.of_faulted_schedules(connection, since):
+            self._faulted = {**self._faulted, **faulted}
+            self.fault_generation = generation
         packages = retirements.packages_changed_since(connection, since)
         for package in packages:
             self._retired[package] = {
@@ -39,14 +43,21 @@ class StoredHistory(History):
     def verdicts(self, schedule: int) -> Sequence[Judged]:
         def load() -> list[Judged]:
             with self._database.reading() as connection:
-                return verdicts.of_schedule(connection, schedule)
+                return verdicts.of_schedules(connection, [schedule]).get(schedule, [])
 
         generation = self._last_judged.get(schedule)
         return () if generation is None else self._verdicts.obtain((schedule, generation), load)
 
-    def faulted(self) -> Mapping[int, Sequence[Judged]]:
+    def preload(self, entries: Iterable[Entry]) -> None:
+        """Reads the verdicts of a few thousand records in one go."""
+        last = self._last_judged
+        wanted = {e.schedule: last[e.schedule] for e in entries if last and e.schedule in last}
         with self._database.reading() as connection:
-            return verdicts.of_faulted_schedules(connection)
+            for schedule, judged in verdicts.of_schedules(connection, list(wanted)).items():
+                self._verdicts.put((schedule, wanted[schedule]), judged)
+
+    def faulted(self) -> Mapping[int, Sequence[Judged]]:
+        return self._faulted
 
     def retirements(self, package: str) -> Mapping[Bar, str]:
         return self._retired.get(package, {})

@@ -1,9 +1,9 @@
 """Stored versions as lookup indexes. Versions never change, so nothing here is invalidated."""
 
-import threading
 from collections.abc import Collection, Iterator, Sequence
 
 from tophub_server.core.operators.signatures import Signature
+from tophub_server.core.pacing import paced, running_as
 from tophub_server.core.records import Record
 from tophub_server.core.records.identity import signature_hash
 from tophub_server.core.records.index import Entry, Index, MemoryIndex
@@ -16,29 +16,34 @@ from tophub_server.store.versions import Content
 
 IN_MEMORY_RECORDS = 2500
 """A version up to this size is held whole, and every record is weighed as a near miss."""
-CACHED_RECORDS = 25_000
+CACHE_BYTES = 96 << 20
+_ENTRY_BYTES = 3000
+"""What a record takes in memory beside its text."""
 
 
 class Indexes:
     def __init__(self, database: Database, registry: Registry) -> None:
         self._database, self._registry = database, registry
-        self._in_memory: Cache[tuple[MemoryIndex, int]] = Cache(
-            CACHED_RECORDS, lambda held: held[1]
-        )
-        self._loading = threading.Lock()
+        self._in_memory: Cache[MemoryIndex] = Cache(CACHE_BYTES, lambda held: _weight(held.entries))
+        self._of_operators: Cache[list[Entry]] = Cache(CACHE_BYTES // 4, _weight)
 
     def of(self, content: Content) -> Index:
         if content.records > IN_MEMORY_RECORDS:
-            return StoredIndex(self._database, content, self._registry)
-        held = self._in_memory.get(content)
-        if held is None:
-            # Builds that start together ask together, and one of them loads the version for all.
-            with self._loading:
-                held = self._in_memory.obtain(content, lambda: self._load(content))
-        return held[0]
+            return StoredIndex(self._database, content, self._registry, self._of_operators)
+        return self.in_memory(content)
 
-    def _load(self, content: Content) -> tuple[MemoryIndex, int]:
-        return MemoryIndex(self.records(content), self._registry), content.records
+    def in_memory(self, content: Content) -> MemoryIndex:
+        held = self._in_memory.get(content)
+        return held or self._in_memory.obtain(content, lambda: self._load(content))
+
+    def weight(self, content: Content) -> int:
+        """About what it would take in memory."""
+        with self._database.reading() as connection:
+            return contents.size_of(connection, content) + content.records * _ENTRY_BYTES
+
+    @running_as(None)  # Lookups may be waiting for it.
+    def _load(self, content: Content) -> MemoryIndex:
+        return MemoryIndex(self.records(content), self._registry)
 
     def records(self, content: Content) -> Iterator[Record]:
         """Every record of a version, in line order."""
@@ -57,15 +62,22 @@ class Indexes:
 
 
 class StoredIndex:
-    """Asks the database each time, with work that does not grow with the version."""
+    """Asks the database for each operator, with work that does not grow with the version."""
 
-    def __init__(self, database: Database, content: Content, registry: Registry) -> None:
+    def __init__(
+        self, database: Database, content: Content, registry: Registry, recent: Cache[list[Entry]]
+    ) -> None:
         self._database, self._content, self._registry = database, content, registry
+        self._recent = recent
 
     def with_signature(self, signature: Signature) -> Sequence[Entry]:
-        with self._database.reading() as connection:
-            found = contents.with_signature(connection, self._content, signature_hash(signature))
-        entries = _entries(found, self._content, self._registry)
+        def load() -> list[Entry]:
+            with self._database.reading() as connection:
+                found = contents.with_signature(connection, self._content, hashed)
+            return _entries(found, self._content, self._registry)
+
+        hashed = signature_hash(signature)
+        entries = self._recent.obtain((self._content, hashed), load)
         return [entry for entry in entries if entry.signature == signature]
 
     def around(self, signature: Signature, position: tuple[int, int]) -> Sequence[Entry]:
@@ -74,5 +86,10 @@ class StoredIndex:
         return _entries(found, self._content, self._registry)
 
 
+def _weight(entries: Sequence[Entry]) -> int:
+    return sum(len(entry.record.text) for entry in entries) + (len(entries) + 1) * _ENTRY_BYTES
+
+
 def _entries(found: list[contents.Line], content: Content, registry: Registry) -> list[Entry]:
-    return [Entry.of(FORMATS[content.format].decode(text, n), registry) for n, text in found]
+    decode = FORMATS[content.format].decode
+    return [Entry.of(decode(text, number), registry) for number, text in paced(found)]

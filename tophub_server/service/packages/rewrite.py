@@ -1,34 +1,37 @@
 """Logs rewritten for one TVM release: `migrate`, `pull --for-tvm` and the channel."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
-from tophub_server.core.migrate import migrate, target_change
+from tophub_server.core.migrate import Migration, migrate, target_change
 from tophub_server.core.records import Record
 from tophub_server.core.registry import Registry, Release
 from tophub_server.formats import FORMATS, log, text
 
 
-def rewrite(
-    records: Iterable[Record], registry: Registry, release: Release, *, every_spelling: bool
-) -> tuple[list[bytes], list[Finding]]:
-    """The lines of a log for `release`, each with its ending."""
-    migrated, findings = _migrated(records, registry, release, every_spelling)
-    return [record.text + b"\n" for record in migrated], findings
+def for_tvms_cache(
+    records: Iterable[Record], registry: Registry, release: Release
+) -> Iterator[bytes]:
+    """The lines of a log that has each record under every key that `release` may ask for."""
+    migration = Migration(registry, release, every_spelling=True)
+    for record in records:
+        for spelled in migration.apply(record):
+            yield FORMATS[spelled.format].loadable(spelled, release).text + b"\n"
+        migration.findings.clear()
 
 
 def rewrite_file(
     chunks: Iterable[bytes], registry: Registry, release: Release
 ) -> tuple[list[bytes], list[Finding]]:
-    """Like `rewrite`, keeping the file's comments where they stand.
+    """The lines of a log for `release`, with the file's comments where they stood.
 
     Blank and unreadable lines are left out, since either stops TVM's loader.
     """
     content = list(text.unpacked(chunks))
     reader = log.Reader()
-    migrated, findings = _migrated(reader.records(content), registry, release, every_spelling=False)
+    migrated, findings = _migrated(reader.records(content), registry, release)
     if reader.findings and reader.format is None:
         first = reader.findings[0]
         raise BadInput(f"no line is a record; line {first.line}: {first.message}")
@@ -39,10 +42,10 @@ def rewrite_file(
 
 
 def _migrated(
-    records: Iterable[Record], registry: Registry, release: Release, every_spelling: bool
+    records: Iterable[Record], registry: Registry, release: Release
 ) -> tuple[list[Record], list[Finding]]:
     """The core respells keys, and then each format writes a line that TVM loads."""
-    migrated, findings = migrate(records, registry, release, every_spelling=every_spelling)
+    migrated, findings = migrate(records, registry, release)
     written = []
     for record in migrated:
         written.append(new := FORMATS[record.format].loadable(record, release))

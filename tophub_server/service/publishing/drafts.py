@@ -1,7 +1,6 @@
 """Drafts: logs that wait beside a package, seen only by those who name them, until promoted."""
 
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from tophub_server.core.errors import TooLarge
 from tophub_server.core.findings import Finding
+from tophub_server.core.pacing import running_as
 from tophub_server.core.records.index import Staged
 from tophub_server.core.versions import DraftName, Number, checked_draft, parse_version
 from tophub_server.formats import FORMATS
@@ -52,7 +52,6 @@ class Drafts:
     def __init__(self, database: Database, uploads: Uploads) -> None:
         self._database, self._uploads, self._catalog = database, uploads, uploads.catalog
         self._previews: Cache[Preview] = Cache(100_000, lambda preview: preview.changes + 100)
-        self._previewing = threading.Lock()
 
     def resolve(self, package: str, version: str | Number | DraftName | None) -> Version:
         """A version as `Catalog.version` finds it, or a draft laid over the newest."""
@@ -106,10 +105,7 @@ class Drafts:
         newest = self._catalog.newest(draft.package)
         barred = self._uploads.eligibility.unpublishable(_source(draft))
         key = draft.id, draft.generation, newest and newest.content, barred
-        if (known := self._previews.get(key)) is not None:
-            return known
-        with self._previewing:
-            return self._previews.obtain(key, lambda: self._preview(draft, newest))
+        return self._previews.obtain(key, lambda: self._preview(draft, newest))
 
     def promote(self, draft: Draft, by: str, message: str, force: bool) -> Published:
         """Logs that arrive meanwhile stay in the draft."""
@@ -154,6 +150,7 @@ class Drafts:
         candidates = self._uploads.screening.candidates(joined, files, barred, newest, force=force)
         return [log.log_id for log in held], superseded, candidates
 
+    @running_as(None)  # Lookups may be waiting for it, and a parsing process cannot be stopped.
     def _preview(self, draft: Draft, newest: Version | None) -> Preview:
         if newest:
             require_format(newest, newest.content.format, draft.format)
@@ -201,8 +198,10 @@ class Drafts:
 def _only(candidates: Candidates, files: ExitStack) -> Received:
     """A log of the candidates alone."""
     selection = candidates.selection
-    texts = (trial.text for trials, _ in candidates.batches() for trial in trials)
-    lines = FORMATS[selection.format].write(texts, selection.attachments.__getitem__)
+    lines = FORMATS[selection.format].write(
+        lambda: (trial.text for trials, _ in candidates.batches() for trial in trials),
+        selection.attachments.__getitem__,
+    )
     return Received((line + b"\n" for line in lines), sys.maxsize, files.enter_context(TempList()))
 
 

@@ -3,6 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal
 
 from tophub_server.core.lint.costs import impossible_cost, is_glitch
@@ -51,8 +54,11 @@ class RunnersUp:
         standings |= {log_id: "published" for log_id, number in made if number in in_force}
         with TempList() as file:
             joined = Logs(file)
-            for log in kept:
-                joined.add(logs.chunks(self.database, log.id), log.model, log.size)
+            stored = groupby(
+                logs.chunks_of_each(self.database, [log.id for log in kept]), itemgetter(0)
+            )
+            for log, (_, chunks) in zip(kept, stored, strict=True):
+                joined.add((chunk for _, chunk in chunks), log.model, log.size)
             of_each = [standings.get(log.id, "unused") for log in kept]
             return self.parser.run(joined.size, _cheapest, joined, of_each, set(wanted), barred)
 
@@ -77,10 +83,14 @@ def _cheapest(
     """A trial that was taken back stays so in every other log, unless it was published before."""
     trials: dict[tuple[int, float], Entry] = {}
     fates: dict[tuple[int, float], Standing] = {}
+    signatures = {signature for signature, _ in wanted}
+    is_wanted = lru_cache(4096)(lambda key: registry.signature(key) in signatures)
     for (chunks, model), standing in zip(kept, standings, strict=True):
         for record in Reader().records(chunks):
+            if record.failed or not record.cost or not is_wanted(record.key):
+                continue
             entry = Entry.of(with_model(record, model), registry)
-            if not record.failed and record.cost and contest_of(entry) in wanted:
+            if contest_of(entry) in wanted:
                 measurement = entry.schedule, entry.cost
                 trials.setdefault(measurement, entry)
                 if standing != "unused":

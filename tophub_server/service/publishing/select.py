@@ -182,7 +182,7 @@ class _BestTrials:
         return found
 
     def _is_barred(self, record: Record) -> bool:
-        return bool(self._barred.bars) and Entry.of(record, self._registry) in self._barred
+        return bool(self._barred) and Entry.of(record, self._registry) in self._barred
 
     def _contradicts(self, record: Record, index: int) -> bool:
         if self._lines[index] > self.settled or not is_glitch(record.cost, self._costs[index]):

@@ -134,7 +134,7 @@ class Withdrawals:
         reason, package = checked_message(reason), version.package
         barred = self.eligibility.unpublishable(package)
         with self.database.reading() as connection:
-            held = contents.summaries(connection, version.content) if barred.bars else []
+            held = contents.summaries(connection, version.content) if barred else []
         message = "This record is refuted or retired, so it is not served."
         findings = [Finding("refuted", "warning", message, s.line) for s in held if s in barred]
         title = f"Revert to {version.number}" + (f": {reason}" if reason else "")

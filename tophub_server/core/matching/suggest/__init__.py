@@ -1,7 +1,7 @@
 """Safe defaults for a miss: legal configs that nobody has measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Config
@@ -30,4 +30,4 @@ def with_known_batch(asked: Signature) -> Signature:
     if not shape or type(shape[0]) is int:
         return asked
     fields = {**dict(asked.fields), "data": (tag, (1, *shape[1:]), dtype)}
-    return replace(asked, fields=tuple(fields.items()))
+    return asked.with_fields(fields.items())

@@ -9,7 +9,7 @@ processor's vector registers, and no more is unrolled than AutoTVM's tuner would
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tophub_server.core.matching.suggest import (
@@ -174,7 +174,7 @@ def _for_other_batches(
 
 def _without_batch(signature: Signature) -> Signature:
     fields = [(name, v[1][1:] if name == "data" else v) for name, v in signature.fields]
-    return replace(signature, fields=tuple(fields))
+    return signature.with_fields(fields)
 
 
 def _block_of_input(fitting: _Fitting) -> int:

@@ -1,6 +1,5 @@
 """The target that a command line names, and whether this machine can run its code."""
 
-import os
 from typing import Any
 
 import tvm
@@ -9,6 +8,7 @@ from tvm.target import codegen
 from tophub_server.core.errors import BadInput
 from tophub_server.core.targets.parsing import parse_asked_target
 from tophub_server.integrations.meta_schedule.offline import as_tvm_target
+from tophub_server.machine import core_count
 
 NATIVE = "native"
 
@@ -20,7 +20,7 @@ def resolve(text: str = NATIVE, threads: int | None = None) -> Any:
     """`native` is this machine's processor, with all the cores that this process may use."""
     if text == NATIVE:
         options = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
-        return tvm.target.Target(options | {"num-cores": threads or usable_cores()})
+        return tvm.target.Target(options | {"num-cores": threads or core_count()})
     parsed = parse_asked_target(text)
     if parsed.kind == "llvm" and (processor := parsed.options.get("mcpu")):
         # TVM would print an error, and build for a generic processor.
@@ -34,10 +34,6 @@ def resolve(text: str = NATIVE, threads: int | None = None) -> Any:
     if threads and target.kind.name == "llvm":
         return tvm.target.Target({**target.export(), "num-cores": threads})
     return target
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def device_here(target: Any) -> Any | None:

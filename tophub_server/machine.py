@@ -1,0 +1,53 @@
+"""How much of this machine the process may use, which in a container is less than it has."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+_USUAL_CHILD_MIB = 1024
+_GENEROUS_CHILD_MIB = 4096
+
+
+def core_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def memory_mib() -> int:
+    quotas = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(quota for (quota,) in quotas)]) >> 20
+
+
+def child_count() -> int:
+    """How many children that run TVM fit side by side."""
+    return max(1, min(core_count(), memory_mib() // _USUAL_CHILD_MIB))
+
+
+def child_memory_mib(children: int) -> int:
+    """One's share, or more since few need all of theirs. It stays below what the kernel allows."""
+    return min(max(_GENEROUS_CHILD_MIB, memory_mib() // children), memory_mib() * 9 // 10)
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group that holds this process and sets them."""
+    for folder in _groups(controller):
+        with suppress(OSError, ValueError):  # Without a limit, a file holds `max` or -1.
+            numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
+            if min(numbers) > 0:
+                yield numbers
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """Its own and those above. Version 1 has a tree for each controller, and version 2 one."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            yield from (CGROUPS / controllers / each for each in (own, *own.parents))

@@ -1,0 +1,37 @@
+"""Loads each package's newest version before anybody asks, so that a first build does not wait."""
+
+from tophub_server.core.pacing import Errand, checkpoint, running_as
+from tophub_server.service.packages.catalog import Catalog
+from tophub_server.service.packages.history import StoredHistory
+from tophub_server.service.packages.indexes import CACHE_BYTES, IN_MEMORY_RECORDS, Indexes
+from tophub_server.store.versions import Content
+
+_PACKAGES = 100
+
+
+class Preloader:
+    def __init__(self, catalog: Catalog, indexes: Indexes, history: StoredHistory) -> None:
+        self._catalog, self._indexes, self._history = catalog, indexes, history
+        self._seen = self._done = -1
+        self._loaded: dict[Content, int] = {}
+        """Each with its weight."""
+
+    def when_quiet(self) -> None:
+        """Waits for a call at which nothing has changed since the last, as uploads come in runs."""
+        seen, self._seen = self._seen, self._catalog.generation
+        if seen == self._seen != self._done:
+            with running_as(Errand()):
+                self.load()
+
+    def load(self) -> None:
+        """The latest first, in up to a third of the cache."""
+        generation, room, wanted = self._catalog.generation, CACHE_BYTES // 3, {}
+        for version in sorted(self._catalog.matching("*"), key=lambda v: -v.created)[:_PACKAGES]:
+            if (content := version.content).records <= IN_MEMORY_RECORDS:
+                weight = self._loaded.get(content) or self._indexes.weight(content)
+                if weight <= room:
+                    wanted[content], room = weight, room - weight
+        for content in wanted.keys() - self._loaded:
+            checkpoint()
+            self._history.preload(self._indexes.in_memory(content).entries)
+        self._loaded, self._done = wanted, generation
