@@ -73,6 +73,12 @@ def upload(server: Server, package: str, path: Path, **parameters: object) -> fl
     return time.perf_counter() - start
 
 
+def published_queries(log: Path) -> list[tuple[str, list[Any]]]:
+    """The target and workload of each record."""
+    inputs = [json.loads(line)["input"] for line in log.read_text().splitlines()]
+    return [(target, [name, *arguments]) for target, name, arguments, _ in inputs]
+
+
 def lookup_request(package: str, target: str, asked: object) -> bytes:
     query = urlencode({"package": package, "target": target, "workload": json.dumps(asked)})
     return f"GET /v1/lookup?{query} HTTP/1.1\r\nHost: benchmark\r\n\r\n".encode()
