@@ -37,7 +37,7 @@ CALLERS = 6
 def measure() -> Iterator[Row]:
     with scratch_server() as server:
         server.import_file(LOG)
-        upload(server, "big", synthetic_log(server.folder / "log", 5000))
+        upload(server, "big", synthetic_log(server.folder / "log", 5000), version="v0.01")
         yield _channel(server)
         yield from _under_abuse(server)
     yield _slow_readers()
@@ -192,7 +192,7 @@ def _one_line_upload() -> Row:
                 time.sleep(0.1 if number else 1)
                 for server, taken in times.items():
                     log = server.folder / "line"
-                    log.write_bytes(trial(cost=100 - number))
+                    log.write_bytes(trial(cost=900 - number))
                     taken.append(upload(server, "p", log))
     many, none = (statistics.median(taken) * 1e3 for taken in times.values())
     name = "A one-line upload with 5,000 bad verdicts and 1,000 versions stored, against none"

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import cycle
 from typing import Any
 
@@ -18,6 +19,7 @@ from benchmarks.serving import (
     batch_request,
     in_legacy_tvm,
     lookup_request,
+    published_queries,
     rate,
     scratch_server,
     synthetic_log,
@@ -26,6 +28,7 @@ from benchmarks.serving import (
 from tests.support.servers import Postgres, Server, accepts_connections, free_port, wait_until
 
 LOG = DATA / "tophub/cuda_v0.10.log"
+ROUNDS = 5
 APPLY = """
 import json, statistics, sys, time
 import tvm
@@ -49,13 +52,12 @@ async def nothing() -> None:
 
 
 def measure() -> Iterator[Row]:
-    inputs = [json.loads(line)["input"] for line in LOG.read_text().splitlines()]
-    queries = [(target, [name, *arguments]) for target, name, arguments, _ in inputs]
+    queries = published_queries(LOG)
+    requests = [lookup_request("cuda", *query) for query in queries]
+    yield from _throughput(list(dict.fromkeys(requests)))
+    yield from _model(queries[:50])
     with scratch_server() as server:
         server.import_file(LOG)
-        requests = [lookup_request("cuda", *query) for query in queries]
-        yield _throughput(server, requests)
-        yield _model(server, queries[:50])
         yield _under_uploads(server, requests, "SQLite")
         yield _spread(server, queries[0], "SQLite")
     with Postgres() as cluster, scratch_server(database=cluster.new_database()) as server:
@@ -64,34 +66,47 @@ def measure() -> Iterator[Row]:
         yield _spread(server, queries[0], "PostgreSQL")
 
 
-def _throughput(server: Server, requests: list[bytes]) -> Row:
-    port = free_port()
+@contextmanager
+def _new_server() -> Iterator[Server]:
+    """It has the package, and nobody has looked anything up."""
+    with scratch_server() as server:
+        server.import_file(LOG)
+        time.sleep(1)
+        yield server
+
+
+def _throughput(requests: list[bytes]) -> Iterator[Row]:
+    port, rounds = free_port(), []
     command = [sys.executable, "-m", "uvicorn", f"{__name__}:empty", "--port", str(port)]
     with subprocess.Popen([*command, "--no-access-log", "--log-level=warning"], cwd=ROOT) as peer:
         try:
             wait_until(lambda: accepts_connections(port), "the empty route")
-            first = rate(server.port, requests, len(requests))
-            rounds = [[rate(p, requests, 8000) for p in (server.port, port)] for _ in range(5)]
+            for _ in range(ROUNDS):
+                with _new_server() as server:
+                    runs = (port, 2000), (server.port, len(requests)), (server.port, 2000)
+                    rounds.append([rate(each, requests, count) for each, count in runs])
         finally:
             peer.terminate()
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    name = "Single lookups a second, against an empty FastAPI route"
-    detail = f"{ours:,.0f}; empty {theirs:,.0f}; {first:,.0f} when each is asked for the first time"
-    return Row(name, ours / theirs, "×", 0.7, 0.9, True, detail)
+    theirs, first, again = map(statistics.median, zip(*rounds, strict=True))
+    name = "Single lookups a second, {}, against an empty FastAPI route"
+    for when, ours, bounds in (("the first time", first, (0.5, 0.8)), ("again", again, (0.7, 0.9))):
+        detail = f"{ours:,.0f}; empty {theirs:,.0f}"
+        yield Row(name.format(when), ours / theirs, "×", *bounds, True, detail)
 
 
-def _model(server: Server, queries: list[tuple[str, Any]]) -> Row:
+def _model(queries: list[tuple[str, Any]]) -> Iterator[Row]:
     asked = [{"target": target, "workload": workload} for target, workload in queries]
-    request = batch_request({"package": "cuda@v0.10", "queries": asked})
-    with Connection(server.port) as connection:
-        first = connection.timed(request, "hit")
-        ours = statistics.median(connection.timed(request, "hit") for _ in range(200))
+    request, rounds = batch_request({"package": "cuda@v0.10", "queries": asked}), []
+    for _ in range(ROUNDS):
+        with _new_server() as server, Connection(server.port) as connection:
+            times = [connection.timed(request, "hit") for _ in range(50)]
+        rounds.append((times[0], statistics.median(times)))
     theirs = in_legacy_tvm(APPLY, LOG, json.dumps(queries))
-    name = "50 workloads in one request, against TVM 0.19's `apply_history_best`"
-    detail = (
-        f"{ours * 1e3:.2f} ms, and {first * 1e3:.1f} ms the first time; TVM {theirs * 1e3:.0f} ms"
-    )
-    return Row(name, theirs / ours, "×", 50, 100, True, detail)
+    name = "50 workloads in one request, {}, against TVM 0.19's `apply_history_best`"
+    for when, times in zip(("the first time", "again"), zip(*rounds, strict=True), strict=True):
+        ours = statistics.median(times)
+        detail = f"{ours * 1e3:.2f} ms; TVM {theirs * 1e3:.0f} ms"
+        yield Row(name.format(when), theirs / ours, "×", 50, 100, True, detail)
 
 
 def _under_uploads(server: Server, requests: list[bytes], database: str) -> Row:

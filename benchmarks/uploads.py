@@ -10,9 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import Row
+from benchmarks.harness import DATA, Row
 from benchmarks.serving import in_legacy_tvm, scratch_server, synthetic_log, upload
 from tests.support.servers import Server
+from tophub_server.core.targets.kinds import PINNED_PACKAGES
 from tophub_server.formats.log import Reader
 from tophub_server.formats.text import file_chunks
 
@@ -20,13 +21,14 @@ LOAD = """
 import sys, time
 from tvm import autotvm
 start = time.perf_counter()
-assert sum(1 for _ in autotvm.record.load_from_file(sys.argv[1])) == 100_000
+assert sum(1 for _ in autotvm.record.load_from_file(sys.argv[1])) == int(sys.argv[2])
 print(time.perf_counter() - start)
 """
 
 
 def measure() -> Iterator[Row]:
     yield _speed()
+    yield from _distinct()
     yield _ruling_out()
     yield _memory()
     yield from _small_change()
@@ -35,10 +37,31 @@ def measure() -> Iterator[Row]:
 def _speed() -> Row:
     with scratch_server() as server:
         log = synthetic_log(server.folder / "log", records=100, trials=1000)
-        rounds = [(upload(server, f"p{n}", log), in_legacy_tvm(LOAD, log)) for n in range(3)]
+        rounds = [
+            (upload(server, f"p{n}", log), in_legacy_tvm(LOAD, log, 100_000)) for n in range(3)
+        ]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     name = "Upload of 100,000 trials until committed, against TVM 0.19's `load_from_file`"
     return Row(name, theirs / ours, "×", 10, 20, True, f"{ours:.2f} s; TVM {theirs:.1f} s")
+
+
+def _distinct() -> Iterator[Row]:
+    """Each round has a new server, so nothing is stored and no process has started yet."""
+    with tempfile.TemporaryDirectory() as folder:
+        published = Path(folder) / "published"
+        pinned = (DATA / "tophub" / f"{name}_{v}.log" for name, v in PINNED_PACKAGES.items())
+        published.write_bytes(b"".join(path.read_bytes() for path in pinned))
+        synthetic = synthetic_log(Path(folder) / "synthetic", 50_000)
+        for name, log in (("50,000 synthetic", synthetic), ("the ten pinned packages", published)):
+            count, rounds = log.read_bytes().count(b'"input"'), []
+            for _ in range(3):
+                with scratch_server() as server:
+                    taken = upload(server, "p", log, force=True)
+                rounds.append((taken, in_legacy_tvm(LOAD, log, count)))
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            measure = f"Distinct records published a second, against `load_from_file`: {name}"
+            detail = f"{count / ours:,.0f}; TVM {count / theirs:,.0f}"
+            yield Row(measure, theirs / ours, "×", 2, 5, True, detail)
 
 
 def peak_mib(server: Server) -> float:

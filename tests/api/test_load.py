@@ -1,9 +1,10 @@
 """Heavy requests leave the server to others. `benchmarks/load.py` times the same."""
 
+import json
 import re
 import threading
 import tracemalloc
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from tophub_server.api.lanes import READING_THREADS
 from tophub_server.core import pacing
 from tophub_server.core.verdicts import Verdict
 from tophub_server.service import eligibility
-from tophub_server.service.lookups.cached import Lookups
+from tophub_server.service.lookups.cached import Ask, Lookups, Scope
 from tophub_server.service.packages import channel
 from tophub_server.service.packages.preloading import Preloader
 from tophub_server.service.settings import Settings
@@ -201,3 +202,17 @@ def test_compose_opens_fewer_connections_than_postgresql_allows():
     )
     # PostgreSQL keeps three for its superuser.
     assert 0 < processes * MAX_CONNECTIONS <= int(allowed[1]) - 3
+
+
+def test_the_first_lookup_in_a_validated_version_needs_no_database(api):
+    api.upload("p", layers(3))
+    judge(api, trial(transposed(2)), Verdict("correct", "host", ""))
+
+    def at_once():
+        outcomes = []
+        with pacing.running_as(pacing.AT_ONCE), suppress(pacing.Interrupted):
+            api.service.lookups.answer(Scope(("p",)), [Ask.of(TARGET, transposed(2))], outcomes, 1)
+        return outcomes
+
+    [outcome] = wait_until(at_once, "the version to be loaded")
+    assert json.loads(outcome.json)["verdicts"][0]["verdict"] == "correct"

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from urllib.parse import quote
 
 import pytest
 from hypothesis import example, given, settings
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.inprocess import serving
 from tests.support.trials import TARGET, layers, tensor, transposed, trial
 from tophub_server.core.errors import BadInput
-from tophub_server.core.records.keys import parse_workload
+from tophub_server.core.records.keys import decode_workload, parse_workload
 from tophub_server.core.targets import parse_target
 
 WORDS = [
@@ -154,3 +155,35 @@ def test_a_workload_that_reads_survives_json(text):
     except BadInput:
         return
     assert parse_workload(json.dumps(key)) == key
+
+
+@settings(max_examples=400)
+@given(mutated([workload for _, workload in QUERIES]), st.booleans())
+def test_the_quick_reader_of_workloads_agrees_with_the_plain_one(workload, as_text):
+    def read(reader, given):
+        try:
+            return repr(reader(given))
+        except BadInput:
+            return None
+
+    sent = json.dumps(workload) if as_text else workload
+    assert read(decode_workload, json.dumps(sent).encode()) == read(parse_workload, sent)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(["&", "=", "%", "%ff", "%00", "+", "target", "count", "é", "["])))
+def test_no_query_string_makes_the_server_fail(service, pieces):
+    query = f"workload=%5B%22a%22%5D&target=llvm{quote(''.join(pieces), safe='&=%+')}"
+    assert service.http.get(f"/v1/lookup?{query}").status_code in (200, 422)
+
+
+@settings(max_examples=300)
+@given(st.text(" \t\r\n\x0b\xa0a=-#,", max_size=12))
+def test_a_target_without_quotes_is_split_as_the_shell_would(text):
+    def options(target):
+        try:
+            return parse_target(target).options
+        except BadInput:
+            return None
+
+    assert options(f"llvm -model=m{text} -a=1") == options(f"llvm -model=m{text} -a='1'")

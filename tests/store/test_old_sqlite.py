@@ -25,7 +25,7 @@ def test_the_store_works_on_sqlite_3_34(pytestconfig):
     if not python("print(sqlite3.sqlite_version)").stdout.startswith("3.34"):
         pytest.skip("no SQLite 3.34 that this Python can load; `.ci/run` installs one")
     suites = [f"tests/store/test_{name}.py" for name in ("contract", "schema", "jobs")]
-    suites += ["tests/service/publishing/test_drafts.py", "tests/api/test_misses.py"]
+    suites += ["tests/service/publishing/test_drafts.py"]
     run = python("import pytest; sys.exit(pytest.main())", "-q", "-k", "not postgres", *suites)
     assert run.returncode == 0, run.stdout[-4000:]
 

@@ -57,7 +57,9 @@ def application() -> FastAPI:
     """For a process that does nothing but serve."""
     app = create_app()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.freeze()  # Or each full collection would stop all threads to walk through the libraries.
+    # A full collection stops all threads. These keep it from the libraries, and make it rare.
+    gc.freeze()
+    gc.set_threshold(2000, 10, 50)
     return app
 
 

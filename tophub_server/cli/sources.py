@@ -12,7 +12,7 @@ from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
 from tophub_server.core.matching.pick import Layer, Prefer
 from tophub_server.core.records.index import MemoryIndex
-from tophub_server.core.records.keys import as_typed
+from tophub_server.core.records.keys import as_typed, parse_workload
 from tophub_server.core.registry import BUILTIN, Registry
 from tophub_server.core.versions import parse_file_name, parse_source
 from tophub_server.formats.log import Log, files_of, read, read_file
@@ -49,7 +49,7 @@ class FileSource:
             make_query(
                 self.registry,
                 as_typed(target),
-                workload,
+                parse_workload(workload),
                 format=log.format,
                 same_model=same_model,
                 prefer=prefer,

@@ -56,7 +56,7 @@ class Service:
         self.catalog = catalog = Catalog(database, history).refresh()
         self.eligibility = eligibility = Eligibility(history)
         self.indexes = indexes = Indexes(database, registry)
-        self._preloader = Preloader(catalog, indexes, history)
+        self._preloader = Preloader(registry, catalog, indexes, history)
         self._parser = Parser(registry, read_text(settings.templates) if settings.templates else "")
         stamp, limit = f"{registry.stamp}/{DERIVATION}", settings.max_log_bytes
 

@@ -10,6 +10,7 @@ from tophub_server.core import lint as core_lint
 from tophub_server.core.failures import Failure, failure_of, no_valid_trial
 from tophub_server.core.findings import SEVERITIES, FieldDifference, Finding
 from tophub_server.core.lint.defaults import default_findings
+from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Record
 from tophub_server.core.registry import DEFAULT_RELEASE, Reading, Registry, Release
 from tophub_server.core.targets import parse_target
@@ -20,8 +21,15 @@ MAX_STORED_FINDINGS = 1000
 _WINDOW = 20_000
 
 
+Signatures = dict[int, Signature]
+"""By line. Lint fills it in for most records, so that their keys need not be read again."""
+
+
 def lint(
-    records: Iterable[Record], registry: Registry, release: Release = DEFAULT_RELEASE
+    records: Iterable[Record],
+    registry: Registry,
+    release: Release = DEFAULT_RELEASE,
+    signatures: Signatures | None = None,
 ) -> list[Finding]:
     found: list[Finding] = []
 
@@ -32,7 +40,12 @@ def lint(
             found.extend(default_findings(record, registry, release))
             yield record
 
-    linted = core_lint.lint(checked(), registry, release, _vta_faults)
+    def noting(record: Record, reading: Reading) -> list[Finding]:
+        if signatures is not None:
+            signatures[record.line] = reading.signature
+        return _vta_faults(record, reading) if reading.name.endswith(".vta") else []
+
+    linted = core_lint.lint(checked(), registry, release, noting)
     condemned = {finding.line for finding in linted if finding.severity == "error"}
     linted += (finding for finding in found if finding.line not in condemned)
     return sorted(linted, key=lambda finding: finding.line or 0)
@@ -59,7 +72,10 @@ class Census:
 
 
 def lint_to_store(
-    records: Iterable[Record], registry: Registry, broken: Sequence[Finding]
+    records: Iterable[Record],
+    registry: Registry,
+    broken: Sequence[Finding],
+    signatures: Signatures | None = None,
 ) -> list[Finding]:
     """Lint in bounded memory, a window at a time. Only `shadowed` looks beyond one record.
 
@@ -68,14 +84,16 @@ def lint_to_store(
     census, kept = Census(), FindingList()
     remaining = census.counting(records)
     for first in remaining:
-        kept.add(lint(chain([first], islice(remaining, _WINDOW)), registry))
+        kept.add(lint(chain([first], islice(remaining, _WINDOW)), registry, signatures=signatures))
     kept.add([*broken, *census.findings()] if census.trials else broken)
     return kept.findings()
 
 
-def gate(records: Sequence[Record], registry: Registry) -> list[Finding]:
+def gate(
+    records: Sequence[Record], registry: Registry, signatures: Signatures | None = None
+) -> list[Finding]:
     """Lint, but only what no TVM at all could use is an error."""
-    linted = [finding for finding in lint(records, registry) if finding.code != "shadowed"]
+    linted = [f for f in lint(records, registry, signatures=signatures) if f.code != "shadowed"]
     doubtful = {finding.line for finding in linted if finding.severity == "error"}
     errors = [f for r in records if r.line in doubtful for f in unusable(r, registry)]
     said = {(finding.code, finding.line) for finding in errors}
@@ -94,8 +112,6 @@ def unusable(record: Record, registry: Registry) -> list[Finding]:
 
 
 def _vta_faults(record: Record, reading: Reading) -> list[Finding]:
-    if not reading.name.endswith(".vta"):
-        return []
     return [
         Finding("incompatible_config", "error", str(fault), record.line)
         for fault in vta_rules.check(reading.signature, record.config, parse_target(record.target))

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.sample_keys import conv_key, published, record, tensor, transposed_key
 from tophub_server.core.errors import BadInput
+from tophub_server.core.records.index import DERIVATION
 from tophub_server.core.records.keys import fingerprint
 from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, Release, parse_release
 from tophub_server.core.registry.registry import RULES_VERSION
@@ -206,9 +207,9 @@ def test_every_published_key_is_a_known_operator_whose_signature_has_not_drifted
     signatures = {signature(r.key) for file in files for r in log.read_file(file).records}
     assert {s.family for s in signatures} == {"conv", "conv_transpose", "dense", "batch_matmul"}
     assert not any(map(BUILTIN.operator_fault, signatures))
-    # Stores rebuild their signatures only if the stamp changes: raise RULES_VERSION with this.
+    # Stores rebuild their signatures only if the stamp changes: raise one of these with it.
     digest = sum(fingerprint(s.template, s.fields) for s in signatures) % 10**9
-    assert (RULES_VERSION, digest) == (2, 299472015)
+    assert (RULES_VERSION, DERIVATION, digest) == (2, "2", 934538354)
 
 
 @pytest.mark.parametrize(

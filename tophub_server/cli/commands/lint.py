@@ -8,6 +8,7 @@ from tophub_server.cli.findings import print_grouped, tally
 from tophub_server.cli.options import ForTvm, Json, Source, Templates
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, print_json, say
 from tophub_server.cli.sources import FileSource, open_source
+from tophub_server.collection import collect_rarely
 from tophub_server.core.findings import Finding, has_error
 from tophub_server.core.registry import Registry, Release, parse_release
 from tophub_server.formats import LogFormat, loading, log, text
@@ -31,6 +32,7 @@ def lint(
 
 def lint_source(name: str, registry: Registry, release: Release) -> tuple[int, list[Finding]]:
     """How many records it has, and the findings in line order."""
+    collect_rarely()
     source = open_source(name, registry)
     withdrawn = source.withdrawn()
     with errors_name(name):

@@ -1,12 +1,13 @@
 """Costs that no real run can have."""
 
 import math
+from typing import Any
 
 from tophub_server.core.findings import Finding
-from tophub_server.core.operators.signatures import Signature
+from tophub_server.core.lint.rules import Workload
 from tophub_server.core.records import Record
 from tophub_server.core.records.keys import is_tensor
-from tophub_server.core.registry import Registry
+from tophub_server.core.registry import DEFAULT_RELEASE, Registry
 from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.devices import device_of
 from tophub_server.core.targets.peaks import peak_rate
@@ -21,27 +22,25 @@ def is_glitch(cost: float | None, other: float | None) -> bool:
 
 
 def impossible_cost(
-    record: Record,
-    registry: Registry,
-    signature: Signature | None = None,
-    is_possible: bool = False,
+    record: Record, registry: Registry, workload: Workload | None = None
 ) -> Finding | None:
-    """`signature` is that of the record's key, if the caller has it."""
+    """`workload` is that of the record's key, if the caller has it."""
     if not 0 < (cost := record.cost) < math.inf:
         return None
-    if record.described_key or signature is None:
-        signature = registry.signature(record.described_key or record.key)
-    operations, data = registry.operation_count(signature, is_possible), signature.get("data")
-    if not operations or not is_tensor(data):
+    if record.described_key or workload is None:
+        workload = Workload(record.described_key or record.key, registry, DEFAULT_RELEASE)
+    count, reading = workload.multiply_adds, workload.reading
+    data: Any = reading.fields.get("data")
+    if not count or not is_tensor(data):
         return None
     target = parse_target(record.target)
-    rate = peak_rate(target, signature.template, data[2])
+    rate = peak_rate(target, reading.name, data[2])
     # Compared this way round, since the count may be too large for a float.
-    if rate is None or operations // 2 <= rate * cost:
+    if rate is None or count <= rate * cost:
         return None
     message = (
         f"a cost of {cost:.3g} s is physically impossible: in that time "
         f"{device_of(target).name} does at most {rate * cost:,.0f} multiply-adds, and the "
-        f"operator has {min(operations // 2, 10**30):,}; `tophub retire --measurement` drops it"
+        f"operator has {min(count, 10**30):,}; `tophub retire --measurement` drops it"
     )
     return Finding("implausible_cost", "warning", message, record.line)

@@ -5,16 +5,17 @@ factorise the product of every split of every record of that template and device
 the knobs of the likest. So one record can stop builds that never ask for its key.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from math import prod
-from typing import Any
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.operators.family import Extents, Impossible
 from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import Registry, Release, knobs
-from tophub_server.core.registry.declarations import KnobForm, KnobKind
+from tophub_server.core.registry.declarations import KnobForm
 
 BORROWING_TEMPLATES = frozenset(
     [
@@ -36,7 +37,7 @@ BORROWING_TEMPLATES = frozenset(
 """The tensor-core templates and `conv2d_nhwc.gpu` read the file too, but have no split to match."""
 
 _LONGEST_AXIS = 2**31
-_MOST_ITEMS = 32
+_FAULTY, _UNFINISHED = range(2)
 _LOOP_ANNOTATIONS = frozenset(["none", "unroll", "vec"])
 
 
@@ -46,8 +47,7 @@ def default_findings(record: Record, registry: Registry, release: Release) -> li
         return []
     if (record.legacy_key is not None) != release.reads_format_01:
         return []
-    forms = _forms(template, registry, release)
-    fault, lacks_first_factor, missing = _judged(record.config, forms)
+    fault, lacks_first_factor, missing = _borrower(template, registry, release).judge(record.config)
     if fault:
         cause, cure = fault, "leave the record out"
     elif lacks_first_factor:
@@ -74,60 +74,62 @@ def safe_for_defaults(record: Record, registry: Registry, release: Release) -> R
     """The same schedule in a form that TVM can make defaults from; `None` if there is none."""
     if record.key[0] not in BORROWING_TEMPLATES:
         return record
-    config, forms = record.config, _forms(record.template, registry, release)
-    fault, lacks_first_factor, missing = _judged(config, forms)
+    config, borrower = record.config, _borrower(record.template, registry, release)
+    fault, lacks_first_factor, missing = borrower.judge(config)
     if fault:
         return None
     if not (missing or lacks_first_factor):
         return record
     extents = _extents(record, registry)
-    lengths = {name: extents.get(form.axis or "", 1) for name, form in forms.items()}
+    lengths = {name: extents.get(form.axis or "", 1) for name, form in borrower.forms.items()}
     whole = (_with_first_factor(knob, lengths.get(knob.name, 1)) for knob in config.knobs)
     added = (Knob(name, "ot", 0) for name in missing)
     return replace(record, config=replace(config, knobs=(*whole, *added)), text=b"")
 
 
+class _Borrower:
+    """One template's way of making a default from a stored config."""
+
+    def __init__(self, forms: Iterable[KnobForm]) -> None:
+        self.forms = {form.name: form for form in forms}
+        self._sound = knobs.remembering(self._name_if_sound)
+        self._all = frozenset(self.forms)
+
+    def judge(self, config: Config) -> tuple[str | None, bool, list[str]]:
+        """What cannot be mended; whether a split lacks its first factor; and the missing knobs.
+
+        The record's own shape does not read those, but TVM copies them for shapes that do.
+        """
+        states = set(self._sound(config))
+        if states == self._all:
+            return None, False, []
+        faults = map(self._fault, config.knobs) if _FAULTY in states else ()
+        held = {name for name, _, _ in config.knobs}
+        missing = [name for name in self.forms if name not in held]
+        needed = (f"{name} is missing" for name in missing if not self.forms[name].optional)
+        fault = next(filter(None, chain(faults, needed)), None)
+        return fault, _UNFINISHED in states, missing
+
+    def _name_if_sound(self, knob: Knob) -> str | int:
+        if self._fault(knob):
+            return _FAULTY
+        return _UNFINISHED if _lacks_first_factor(knob) else knob.name
+
+    def _fault(self, knob: Knob) -> str | None:
+        form = self.forms.get(knob.name)
+        return _incurable(knob, form) if form else None
+
+
 @lru_cache(maxsize=256)
-def _forms(template: str, registry: Registry, release: Release) -> dict[str, KnobForm]:
+def _borrower(template: str, registry: Registry, release: Release) -> _Borrower:
     """By the template's name alone, as TVM goes: the key may be one that nothing can read."""
-    return {form.name: form for form in registry.templates[template].knobs if form.covers(release)}
-
-
-def _judged(config: Config, forms: dict[str, KnobForm]) -> tuple[str | None, bool, list[str]]:
-    """What cannot be mended; whether a split lacks its first factor; and the missing knobs.
-
-    Those are knobs that the record's own shape does not read. TVM copies them for shapes that do.
-    """
-    fault, lacks_first_factor, missing = None, False, dict(forms)
-    for name, kind, value in config.knobs:
-        form = forms.get(name)
-        missing.pop(name, None)
-        is_list = type(value) is tuple and len(value) <= _MOST_ITEMS
-        items = value if is_list else (value,)
-        own, lacks = _judged_knob(
-            name, kind, form and form.kind, form and form.parts, is_list, *items
-        )
-        fault, lacks_first_factor = fault or own, lacks_first_factor or lacks
-    for name, form in missing.items():
-        if not form.optional:
-            fault = fault or f"{name} is missing"
-    return fault, lacks_first_factor, list(missing)
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _judged_knob(
-    name: str, kind: str, due: KnobKind | None, parts: int | None, is_list: bool, *items: Any
-) -> tuple[str | None, bool]:
-    """Cached, since a log's knobs take few values. `due` is the kind that the template reads."""
-    knob = Knob(name, kind, items if is_list else items[0])
-    fault = _incurable(knob, KnobForm(name, due, parts)) if due else None
-    return fault, _lacks_first_factor(knob)
+    return _Borrower(form for form in registry.templates[template].knobs if form.covers(release))
 
 
 def _incurable(knob: Knob, form: KnobForm) -> str | None:
     name, kind, value = knob
-    if fit := knobs.fit(Config((knob,)), [form], {}):
-        return fit.faults[0]
+    if fault := knobs.fault_of(knob, form):
+        return fault
     if kind == "sp" and prod(value[1:]) > _LONGEST_AXIS:
         return f"{name} has factors that no axis could hold"
     if kind == "an" and not _LOOP_ANNOTATIONS.issuperset(value):
@@ -141,7 +143,7 @@ def _lacks_first_factor(knob: Knob) -> bool:
     _, kind, factors = knob
     if kind != "sp" or type(factors) is not tuple or set(map(type, factors)) != {int}:
         return False
-    return min(factors[1:], default=1) > 0 and not 0 < prod(factors) <= _LONGEST_AXIS
+    return not 0 < prod(factors) <= _LONGEST_AXIS and min(factors[1:], default=1) > 0
 
 
 def _with_first_factor(knob: Knob, length: int) -> Knob:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from tophub_server.core.findings import Finding
 from tophub_server.core.lint.costs import impossible_cost
 from tophub_server.core.lint.rules import Workload, key_findings, target_findings
-from tophub_server.core.lint.shadows import Contest, shadowed, tables_of
+from tophub_server.core.lint.shadows import Contest, shadowed
 from tophub_server.core.records import Record, mean_cost
 from tophub_server.core.records.hashed import renamed_instructions
 from tophub_server.core.records.keys import Key
+from tophub_server.core.records.traits import Traits
 from tophub_server.core.registry import Reading, Registry, Release
+from tophub_server.core.targets import parse_target
 
 Check = Callable[[Record, Reading], Iterable[Finding]]
 
@@ -62,12 +64,13 @@ class _Linter:
 
     def add(self, record: Record) -> None:
         found: list[Finding] = []
-        if record.legacy_key is None and not record.traits.ignores_target:
+        traits = record.traits
+        if record.legacy_key is None and not traits.ignores_target:
             found += target_findings(record.target, self._release)
         if record.failed:
             found.append(_failed_trial(record))
         else:
-            self._add_trial(record, found)
+            self._add_trial(record, traits, found)
         if found:
             self._findings += [on_line(finding, record.line) for finding in found]
 
@@ -83,35 +86,35 @@ class _Linter:
             self._findings += shadowed(contests)
         return sorted(self._findings, key=lambda finding: finding.line or 0)
 
-    def _add_trial(self, record: Record, found: list[Finding]) -> None:
+    def _add_trial(self, record: Record, traits: Traits, found: list[Finding]) -> None:
         # A key is slow to hash, and this way hashes it once.
         trials = self._trials.setdefault((record.key, record.legacy_key), self._unused)
         if trials is self._unused:
             self._unused = _Trials(None, {}, {})
-            if record.traits.hashed:
+            if traits.hashed:
                 found += renamed_instructions(record)
             else:
                 trials.workload = Workload(record.key, self._registry, self._release)
-        workload, cost = trials.workload, mean_cost(record.costs)
+        workload, cost, target = trials.workload, mean_cost(record.costs), record.target
         is_read = workload is None or (record.legacy_key is not None) == self._wants_format_01
         if workload is not None:
             if not (is_read and workload.is_sound):
-                if record.target not in trials.findings:
-                    trials.findings[record.target] = key_findings(workload, record)
-                found += trials.findings[record.target]
+                if target not in trials.findings:
+                    trials.findings[target] = key_findings(workload, record)
+                found += trials.findings[target]
             if is_read and workload.is_operator:
                 self._check_config(record, workload, found)
         if cost == 0:
             found.append(_ZERO_COST)
-        contest = trials.contests.get(record.target)
-        known = (workload.signature, workload.is_operator) if workload else ()
+        contest = trials.contests.get(target)
         is_best = contest is None or cost < contest.best[0]
-        if is_best and (impossible := impossible_cost(record, self._registry, *known)):
+        if is_best and (impossible := impossible_cost(record, self._registry, workload)):
             found.append(impossible)
         if contest:
             contest.enter(cost, record.line)
         elif is_read:
-            trials.contests[record.target] = Contest(tables_of(record), (cost, record.line), [])
+            tables = ("",) if traits.ignores_target else parse_target(target).tables
+            trials.contests[target] = Contest(tables, (cost, record.line), [])
 
     def _check_config(self, record: Record, workload: Workload, found: list[Finding]) -> None:
         config = workload.config_finding(record.config)

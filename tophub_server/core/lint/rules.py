@@ -1,37 +1,90 @@
 """The rules that judge one record. Their findings carry no line yet."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 from tophub_server.core.findings import FieldDifference, Finding, Severity
-from tophub_server.core.operators.family import Extents, Impossible
+from tophub_server.core.operators.family import Extents, Fields, Impossible
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Config, Record
 from tophub_server.core.records.keys import Key
 from tophub_server.core.registry import Registry, Release, explain, format01, knobs
-from tophub_server.core.registry.declarations import KnobForm
+from tophub_server.core.registry.declarations import Template
+from tophub_server.core.registry.registry import revisions_in
 from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.releases import refused_options
+
+
+class _Habits:
+    """How one release asks for one template, and which knobs it reads."""
+
+    def __init__(self, template: Template, release: Release) -> None:
+        self._forms = [form for form in template.knobs if form.covers(release)]
+        self._conditions = [form.when for form in self._forms if form.when]
+        self._needs: dict[tuple[bool, ...], knobs.Needs] = {}
+        revisions = [] if release.reads_format_01 else revisions_in(template, release)
+        is_plain = len(revisions) == 1 and revisions[0].is_plain
+        self.only_form = (template.name, len(revisions[0].arguments)) if is_plain else None
+
+    def needs(self, fields: Fields) -> knobs.Needs:
+        met = tuple([holds(fields) for holds in self._conditions]) if self._conditions else ()
+        if met not in self._needs:
+            self._needs[met] = knobs.Needs(f for f in self._forms if not f.when or f.when(fields))
+        return self._needs[met]
+
+
+@lru_cache(maxsize=2048)
+def _habits(registry: Registry, name: str, release: Release) -> _Habits:
+    return _Habits(registry.templates[name], release)
 
 
 class Workload:
     """All that follows from one key for one release, worked out once for all its records."""
 
+    __slots__ = (
+        "_extents",
+        "_multiply_adds",
+        "_needs",
+        "fault",
+        "is_operator",
+        "is_sound",
+        "key",
+        "reading",
+        "registry",
+        "release",
+    )
+
     def __init__(self, key: Key, registry: Registry, release: Release) -> None:
         self.key, self.registry, self.release = key, registry, release
         self.reading = reading = registry.read(key)
         self.fault: str | None = None
+        self.is_operator = self.is_sound = False
         self._extents: Extents = {}
-        self._forms: Sequence[KnobForm] = ()
-        if reading.template is not None and reading.arguments is not None:
-            self._forms = reading.template.needed_knobs(reading.fields, release)
-            try:
-                self._extents = reading.template.extents(reading.fields)
-            except Impossible as impossible:
-                self.fault = str(impossible)
-        self.is_operator = reading.arguments is not None and self.fault is None
-        # If so, nothing is wrong with the key on any target.
-        self.is_sound = self.is_operator and registry.is_only_spelling(key, reading, release)
+        self._needs: knobs.Needs | None = None
+        self._multiply_adds: int | None = None
+        template, arguments, fields = reading.template, reading.arguments, reading.fields
+        if template is None or arguments is None:
+            return
+        habits = _habits(registry, template.name, release)
+        self._needs = habits.needs(fields)
+        try:
+            self._extents = template.extents(fields)
+        except Impossible as impossible:
+            self.fault = str(impossible)
+            return
+        self.is_operator = True
+        # A quick proof, for most keys, that every build asks so. False proves nothing.
+        is_only_form = habits.only_form == (key[0], len(arguments)) and not reading.flaw
+        self.is_sound = is_only_form and arguments.items() <= fields.items()
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of the operator's definition; 0 if that is not known."""
+        if self._multiply_adds is None:
+            template, fields = self.reading.template, self.reading.fields
+            self._multiply_adds = (
+                template.multiply_adds(fields) if template and self.is_operator else 0
+            )
+        return self._multiply_adds
 
     @property
     def signature(self) -> Signature:
@@ -97,7 +150,7 @@ class Workload:
         return self.registry.template_fault(self.signature, config, self.release)
 
     def config_finding(self, config: Config) -> Finding | None:
-        fit = knobs.fit(config, self._forms, self._extents)
+        fit = self._needs.fit(config, self._extents) if self._needs else None
         if fit is None:
             return None
         faults, misfits = fit

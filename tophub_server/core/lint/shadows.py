@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from tophub_server.core.findings import Finding
-from tophub_server.core.records import Record
-from tophub_server.core.targets import parse_target
 
 
 @dataclass(slots=True, eq=False)
@@ -27,12 +25,10 @@ class Contest:
             self.losers.append(line)
 
 
-def tables_of(record: Record) -> tuple[str, ...]:
-    return ("",) if record.traits.ignores_target else parse_target(record.target).tables
-
-
 def shadowed(rivals: Collection[Contest]) -> list[Finding]:
     """The records that never win, among the contests of one key."""
+    if len(rivals) == 1 and not next(iter(rivals)).losers:
+        return []
     winners: dict[str, Contest] = {}
     for contest in sorted(rivals, key=attrgetter("best"), reverse=True):
         winners.update(dict.fromkeys(contest.tables, contest))

@@ -13,6 +13,7 @@ from tophub_server.core.operators.family import (
     Extents,
     Family,
     Fields,
+    Grouping,
     Impossible,
     Layouts,
     Shape,
@@ -32,15 +33,17 @@ _EXTENT_NAMES = {axis: (f"kernel_{axis.lower()}", f"out_{axis.lower()}") for axi
 
 
 @lru_cache(maxsize=256)
-def usual_layouts(rank: int, named: str = "", transposed: bool = False) -> Layouts:
+def usual_layouts(
+    rank: int, named: str = "", transposed: bool = False, grouping: Grouping = "none"
+) -> Layouts:
     """The layout that `named` starts with, or else channels first, and TVM's kernel for it."""
     spatial = "DHW"[-rank:]
     data = named[: rank + 2]
     if sorted(data) != sorted("NC" + spatial):
         data = "NC" + spatial
     if transposed:
-        return Layouts(data, "IO" + spatial)
-    return Layouts(data, "OI" + spatial if data.startswith("NC") else spatial + "IO")
+        return Layouts(data, "IO" + spatial, grouping)
+    return Layouts(data, "OI" + spatial if data.startswith("NC") else spatial + "IO", grouping)
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,9 +223,9 @@ class Conv(Family):
                 f"and the {layouts.kernel} kernel is {show_value(kernel)}"
             )
         found["batch"] = data[layouts.data.index("N")]
-        for axis, step in zip(layouts.spatial_axes, steps, strict=True):
-            taps = kernel[layouts.kernel.index(axis)]
-            size = _output_extent(data[layouts.data.index(axis)], taps, step, self.transposed)
+        for number, (axis, in_data, in_kernel) in enumerate(layouts.spatial_places):
+            taps = kernel[in_kernel]
+            size = _output_extent(data[in_data], taps, steps[number], self.transposed)
             if size < 1:
                 raise Impossible(f"the output would have {size} elements along {axis}")
             kernel_name, output_name = _EXTENT_NAMES[axis]
@@ -252,8 +255,7 @@ class Conv(Family):
             if len(steps) > 3:
                 return None
             # The usual layouts are believed only if the shapes agree with them.
-            usual = usual_layouts(len(steps), fields["layout"], self.transposed)
-            layouts = Layouts(usual.data, usual.kernel, layouts.grouping)
+            layouts = usual_layouts(len(steps), fields["layout"], self.transposed, layouts.grouping)
             if not self.extents(layouts, fields):
                 return None
         place = layouts.data.index
@@ -261,9 +263,9 @@ class Conv(Family):
         if is_packed and kernel[1] * fields["groups"] != data[place("C")]:
             return None  # It is no OIHWo kernel, but Winograd's transform of one.
         count: int = data[place("N")] * prod(data[len(layouts.data) : -1]) * prod(kernel)
-        for axis, step in zip(layouts.spatial_axes, steps, strict=True):
-            size, taps = data[place(axis)], kernel[layouts.kernel.index(axis)]
-            count *= size if self.transposed else _output_extent(size, taps, step, False)
+        for number, (_, in_data, in_kernel) in enumerate(layouts.spatial_places):
+            size, taps = data[in_data], kernel[in_kernel]
+            count *= size if self.transposed else _output_extent(size, taps, steps[number], False)
         return count
 
     def run_size(self, layouts: Layouts, fields: Fields) -> tuple[int, int]:

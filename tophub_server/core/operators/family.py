@@ -46,6 +46,11 @@ class Layouts:
     def spatial_axes(self) -> str:
         return "".join(axis for axis in self.data if axis in "DHW")
 
+    @cached_property
+    def spatial_places(self) -> tuple[tuple[str, int, int], ...]:
+        """Each spatial axis, with its place in the data and in the kernel."""
+        return tuple((a, self.data.index(a), self.kernel.index(a)) for a in self.spatial_axes)
+
 
 class Operator(Hashable, Protocol):
     """One operator of a family, for code that computes with it."""
@@ -114,13 +119,16 @@ def is_shape(value: Any) -> bool:
 
 def is_static(*shapes: tuple[Any, ...]) -> bool:
     """False if an extent is symbolic. Raises `Impossible` if one is empty or vast."""
-    every = sum(shapes, ())
-    known = [extent for extent in every if type(extent) is int]
+    every = known = sum(shapes, ())
+    try:
+        sum(every)
+    except TypeError:
+        known = tuple(extent for extent in every if type(extent) is int)
     if known and min(known) < 1:
         raise Impossible(f"a tensor has an empty axis: {' and '.join(map(show_value, shapes))}")
     if known and max(known) > LARGEST_NUMBER:
         raise Impossible("an extent does not fit in 64 bits")
-    return len(known) == len(every)
+    return known is every
 
 
 def read_tensor(name: str, arguments: Fields) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ def signature_hash(signature: Signature) -> int:
 
 def key_hash(record: Record) -> int:
     """Format 0.1 is another spelling, even of a key that converts to the same."""
-    return fingerprint(record.key, record.legacy_key is not None)
+    return fingerprint(record.key, int(record.legacy_key is not None))
 
 
 def config_hash(config: Config) -> int:

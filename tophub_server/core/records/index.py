@@ -1,12 +1,13 @@
 """Records with what is derived from them, and the ways that a lookup reaches them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from tophub_server.core.findings import Finding
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Record, hashed
 from tophub_server.core.records.identity import config_hash, key_hash, schedule_hash, signature_hash
@@ -15,7 +16,7 @@ from tophub_server.core.records.position import sort_keys
 from tophub_server.core.registry import Registry
 from tophub_server.core.targets import Target, parse_target
 
-DERIVATION = "1"
+DERIVATION = "2"
 """Change this with whatever feeds `Summary`, a schedule or `position`: stores rebuild them."""
 
 
@@ -24,6 +25,8 @@ class Entry:
     record: Record
     signature: Signature
     target: Target
+    remarks: tuple[Finding, ...] | None = field(default=None, init=False, compare=False, repr=False)
+    """What a lookup says of it whoever asks, once that has been worked out."""
     _schedule: int | None = field(default=None, init=False, compare=False, repr=False)
 
     @classmethod
@@ -93,8 +96,11 @@ class Staged(NamedTuple):
     position: tuple[int, int]
 
     @classmethod
-    def of(cls, record: Record, registry: Registry) -> "Staged":
-        entry = Entry.of(record, registry)
+    def of(cls, record: Record, registry: Registry, signature: Signature | None = None) -> "Staged":
+        """`signature` is that of the record's key, if the caller has it."""
+        entry = Entry(
+            record, signature or registry.signature(record.key), parse_target(record.target)
+        )
         place = position(record.key, entry.signature, record.described_key, registry)
         return cls(record.text, Summary.of(entry), place)
 
@@ -104,6 +110,10 @@ class Staged(NamedTuple):
 
 
 class Index(Protocol):
+    @property
+    def signatures(self) -> Mapping[Key, Signature]:
+        """Those of its keys that need not be read again."""
+
     def with_signature(self, signature: Signature) -> Sequence[Entry]:
         """Every record of this operator, in line order."""
 
@@ -116,8 +126,12 @@ class MemoryIndex:
         self._by_signature: dict[Signature, list[Entry]] = defaultdict(list)
         self._by_template: dict[str, list[Entry]] = defaultdict(list)
         self._by_position: dict[int, list[Entry]] = defaultdict(list)
-        self.entries = [Entry.of(record, registry) for record in records]
-        for entry in self.entries:
+        self.signatures: dict[Key, Signature] = {}
+        self.entries: list[Entry] = []
+        for record in records:
+            if (signature := self.signatures.get(record.key)) is None:
+                signature = self.signatures[record.key] = registry.signature(record.key)
+            self.entries.append(entry := Entry(record, signature, parse_target(record.target)))
             self._by_signature[entry.signature].append(entry)
             self._by_template[entry.signature.template].append(entry)
         for signature, entries in self._by_signature.items():

@@ -7,6 +7,8 @@ from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
+import msgspec
+
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.pacing import paced
 from tophub_server.core.records.literals import read_literal
@@ -15,15 +17,23 @@ from tophub_server.core.records.traits import traits_of
 Key = tuple[Any, ...]
 """`(template, *arguments)`, made of numbers, strings, `None` and tuples."""
 
+Scalar = int | float | str | bool | None
+UsualArgument = Scalar | tuple[Scalar | tuple[Scalar, ...], ...]
+"""Nested no deeper than a tensor. JSON of this form decodes straight into a key."""
+
 MAX_DEPTH = 32
 MAX_WORKLOAD_CHARS = 65_536
 
+_TOO_LONG = f"the workload is longer than {MAX_WORKLOAD_CHARS:,} characters"
+_decode_usual = msgspec.json.Decoder(tuple[UsualArgument, ...]).decode
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
     | dict.fromkeys("\u2018\u2019", "'")
     | dict.fromkeys("\u201c\u201d", '"')
     | dict.fromkeys("\u200b\u2060\ufeff", "")
 )
+_MAY_NOT_BE_PLAIN = re.compile(rb"e[],+0-9]|\.0")
+"""In JSON: the end of `true` or `false`, an exponent, or a whole float."""
 _SHOWN = re.compile(r"\(\s*[\w.-]+\s*[,)]")
 _SHOWN_TOKEN = re.compile(r"(?P<dtype>\w+)\[(?P<shape>[^][()]*)\]|[(),]|[^(),\s]+(?: +[^(),\s]+)*")
 _SHOWN_WORDS = {"absent": None, "None": None, '""': "", "True": True, "False": False}
@@ -76,9 +86,38 @@ def parse_workload(workload: Any) -> Key:
     return key
 
 
+def decode_workload(text: bytes) -> Key:
+    """`parse_workload` of a JSON value. The limit is on the workload, however it is indented."""
+    if len(text) > 2 * MAX_WORKLOAD_CHARS:
+        raise TooLarge(_TOO_LONG)
+    try:
+        if key := _usual_key(text):
+            return key
+        workload = msgspec.json.decode(text)
+        if isinstance(workload, str):
+            return _usual_key(workload.encode()) or parse_workload(workload)
+        if len(msgspec.json.encode(workload).decode()) > MAX_WORKLOAD_CHARS:
+            raise TooLarge(_TOO_LONG)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise BadInput(f"the workload cannot be read: {error}") from None
+    except RecursionError:
+        raise BadInput("the workload is nested too deep") from None
+    return parse_workload(workload)
+
+
+def _usual_key(text: bytes) -> Key | None:
+    """The fast way. Only an escape can spell the characters that `freeze` refuses."""
+    if not text.startswith(b'["') or b"\\" in text or len(text) > MAX_WORKLOAD_CHARS:
+        return None
+    try:
+        return _decode_usual(text)
+    except msgspec.MsgspecError:
+        return None
+
+
 def _parse_text(text: str) -> Any:
     if len(text) > MAX_WORKLOAD_CHARS:
-        raise TooLarge(f"the workload is longer than {MAX_WORKLOAD_CHARS:,} characters")
+        raise TooLarge(_TOO_LONG)
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -137,10 +176,10 @@ def plain(value: Any) -> Any:
 
 def fingerprint(*values: Any) -> int:
     """A signed 64-bit hash of key values: the same in every process, and for equal values."""
-    text = ascii(values)
-    if "True" in text or "False" in text or ".0" in text or "e+" in text:
-        text = ascii(plain(values))
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
+    text = msgspec.json.encode(values)
+    if _MAY_NOT_BE_PLAIN.search(text):
+        text = msgspec.json.encode(plain(values))
+    return int.from_bytes(blake2b(text, digest_size=8).digest(), signed=True)
 
 
 def is_tensor(value: Any) -> bool:

@@ -12,7 +12,7 @@ from tophub_server.core.pacing import paced
 
 _TOKEN = re.compile(
     r"""(?P<string>[ubr]?(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"))"""
-    r"|(?P<name>[^\W\d]\w*)|(?P<number>-?\s?\.?[0-9](?:[eE][+-]|[\w.])*+)|\S"
+    r"|(?P<name>[^\W\d]\w*)|(?P<number>(?:-\s?)?\.?[0-9](?:[eE][+-]|[\w.])*+)|\S"
 )
 _NAMES = {"None": None, "True": True, "False": False, "null": None, "true": True, "false": False}
 _CLOSING = {"(": ")", "[": "]"}
@@ -40,9 +40,8 @@ def read_literal(text: str) -> Any:
             items.append(_NAMES.get(word, word) if token.lastgroup == "name" else _scalar(word))
             wants_value = False
         else:
-            raise ValueError(
-                f"column {token.start() + 1} holds {word[:20]!r}, which is out of place"
-            )
+            place = f"column {token.start() + 1} has an unexpected {word[:20]!r}"
+            raise ValueError(f"{place}; a key holds values, and no expression")
     if outer or not items:
         raise ValueError(f"a {closing!r} is missing at the end" if outer else "it is empty")
     return items if has_comma else items[0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records.keys import Key
-from tophub_server.core.records.traits import Traits, traits_of
+from tophub_server.core.records.traits import DECLARED, TEMPLATE_TRAITS, Traits
 from tophub_server.core.values import value_class
 
 Format = str
@@ -92,7 +92,7 @@ class Record:
 
     @property
     def traits(self) -> Traits:
-        return traits_of(self.format)
+        return DECLARED.get(self.format, TEMPLATE_TRAITS)
 
     @property
     def failed(self) -> bool:
@@ -101,7 +101,8 @@ class Record:
     @property
     def cost(self) -> float:
         """Mean seconds; infinite for a failed trial."""
-        return math.inf if self.failed else mean_cost(self.costs)
+        costs = self.costs
+        return math.inf if self.error_no or not costs else sum(costs) / len(costs)
 
     @property
     def digest(self) -> bytes:

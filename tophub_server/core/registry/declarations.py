@@ -7,7 +7,14 @@ from typing import Any, Literal
 
 from tophub_server.core.operators import FAMILIES
 from tophub_server.core.operators.conv import PER_AXIS, read_per_axis
-from tophub_server.core.operators.family import Extents, Family, Fields, Grouping, Layouts
+from tophub_server.core.operators.family import (
+    Extents,
+    Family,
+    Fields,
+    Grouping,
+    Impossible,
+    Layouts,
+)
 from tophub_server.core.records import Config
 from tophub_server.core.registry.releases import OLDEST_RELEASE, Release, parse_release
 
@@ -148,12 +155,13 @@ class Template:
         shared = (*self.operator_family.operands, *self.operator_family.defaults)
         return tuple(name for name in self.arguments if name not in shared)
 
-    def needed_knobs(self, fields: Fields, release: Release) -> list[KnobForm]:
-        return [k for k in self.knobs if k.covers(release) and (k.when is None or k.when(fields))]
+    @cached_property
+    def _all_defaults(self) -> Fields:
+        return {**self.operator_family.defaults, **self.defaults}
 
     def read(self, arguments: Fields) -> Fields:
         """The signature's fields. Raises `Unreadable` or `DependsOnTemplate`."""
-        arguments = {**self.operator_family.defaults, **self.defaults, **arguments}
+        arguments = self._all_defaults | arguments
         fields = self.operator_family.read(self.layouts, arguments)
         for name in self.own_arguments:
             value, is_per_axis = arguments.get(name), self.rank and name in PER_AXIS
@@ -171,3 +179,10 @@ class Template:
     def extents(self, fields: Fields) -> Extents:
         """The extents that splits divide, as far as the key shows them. Raises `Impossible`."""
         return self.operator_family.extents(self.layouts, fields)
+
+    def multiply_adds(self, fields: Fields) -> int:
+        """Of the definition of an operator that can exist; 0 if the key does not show it."""
+        try:
+            return self.operator_family.multiply_adds(self.layouts, fields) or 0
+        except Impossible:
+            return 0

@@ -1,12 +1,12 @@
 """Whether a template can use a config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tophub_server.core.findings import show_value
-from tophub_server.core.records import Config
+from tophub_server.core.records import Config, Knob
 from tophub_server.core.registry.declarations import KnobForm
 
 _KIND_NAMES = {"sp": "a split", "re": "a reorder", "an": "an annotation", "ot": "a plain value"}
@@ -16,7 +16,7 @@ _ANNOTATIONS = frozenset(
     + [f"{index}.{axis}" for index in ("blockIdx", "threadIdx") for axis in "xyz"]
 )
 _MAX_PARTS = 64
-_NO_LIST = (f"is not a list of up to {_MAX_PARTS} items", 0)
+_Verdict = TypeVar("_Verdict")
 
 
 class Fit(NamedTuple):
@@ -26,41 +26,63 @@ class Fit(NamedTuple):
     """Splits that do not multiply to their axis. TVM never checks that, and uses them."""
 
 
-def fit(config: Config, forms: Sequence[KnobForm], extents: Mapping[str, int]) -> Fit | None:
-    """`None` if the config fits in every way."""
-    knobs = {knob[0]: knob for knob in config.knobs}
-    faults, misfits = [], []
-    for form in forms:
-        knob = knobs.get(form.name)
-        if knob is None:
-            if not form.optional:
-                faults.append(f"{form.name} is missing")
-            continue
-        _, kind, value = knob
-        if kind != form.kind:
-            faults.append(f"{form.name} is {_KIND_NAMES[kind]}, not {_KIND_NAMES[form.kind]}")
-        elif kind != "ot":
-            is_list = type(value) is tuple and len(value) <= _MAX_PARTS
-            fault, product = _form_of(kind, form.parts, *value) if is_list else _NO_LIST
+def remembering(judge: Callable[[Knob], _Verdict]) -> Callable[[Config], Iterator[_Verdict]]:
+    """Judges each knob of a config, but a knob that records share only once.
+
+    It goes by identity, since 2 and 2.0 are equal and only one of them is a factor.
+    """
+    remembered = lru_cache(2048)(lambda _identity, knob: judge(knob))
+    return lambda config: map(remembered, map(id, config.knobs), config.knobs)
+
+
+class Needs:
+    """The knobs that a template reads."""
+
+    def __init__(self, forms: Iterable[KnobForm]) -> None:
+        self._forms = {form.name: form for form in forms}
+        self._judged = remembering(self._judge)
+
+    def fit(self, config: Config, extents: Mapping[str, int]) -> Fit | None:
+        """`None` if the config fits in every way."""
+        judged = dict(self._judged(config))
+        faults, misfits = [], []
+        for name, form in self._forms.items():
+            if name not in judged:
+                faults += [] if form.optional else [f"{name} is missing"]
+                continue
+            fault, product = judged[name]
             if fault:
-                faults.append(f"{form.name} {fault}")
-            elif form.axis and form.axis in extents:
-                extent = extents[form.axis]
+                faults.append(fault)
+            elif product is not None and form.axis:
+                extent = extents.get(form.axis, product)
                 if product != extent and not _leaves_no_rest(form, product, extent):
-                    misfits.append(f"{form.name} {show_value(value)} splits an axis of {extent}")
-    return Fit(faults, misfits) if faults or misfits else None
+                    misfits.append(f"{name} {show_value(config[name])} splits an axis of {extent}")
+        return Fit(faults, misfits) if faults or misfits else None
+
+    def _judge(self, knob: Knob) -> tuple[str, tuple[str | None, int | None]]:
+        """By name: what is wrong with it, or else the product of a split."""
+        name, kind, value = knob
+        if name not in self._forms:
+            return name, (None, None)
+        fault = fault_of(knob, self._forms[name])
+        return name, (fault, prod(value) if kind == "sp" and not fault else None)
+
+
+def fault_of(knob: Knob, form: KnobForm) -> str | None:
+    name, kind, value = knob
+    if kind != form.kind:
+        return f"{name} is {_KIND_NAMES[kind]}, not {_KIND_NAMES[form.kind]}"
+    if kind == "ot":
+        return None
+    if type(value) is not tuple or len(value) > _MAX_PARTS:
+        return f"{name} is not a list of up to {_MAX_PARTS} items"
+    fault = _form_fault(kind, form.parts, value)
+    return fault and f"{name} {fault}"
 
 
 def _leaves_no_rest(form: KnobForm, product: int, extent: int) -> bool:
     """For a split whose first factor is -1, which stands for whatever is left of the axis."""
     return product < 0 and (-product <= extent if form.ragged else extent % product == 0)
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _form_of(kind: str, parts: int | None, *items: Any) -> tuple[str | None, int]:
-    """What is wrong with a knob's list, and its product. Cached, since few lists ever occur."""
-    fault = _form_fault(kind, parts, items)
-    return fault, prod(items) if kind == "sp" and fault is None else 0
 
 
 def _form_fault(kind: str, parts: int | None, items: tuple[Any, ...]) -> str | None:
@@ -73,4 +95,4 @@ def _form_fault(kind: str, parts: int | None, items: tuple[Any, ...]) -> str | N
     if kind == "re":
         return None if sorted(items) == list(range(len(items))) else "is not a permutation"
     # TVM never reads a split's first factor.
-    return None if min(items[1:], default=1) > 0 else "has a factor below 1"
+    return None if len(items) == 1 or min(items[1:]) > 0 else "has a factor below 1"

@@ -152,19 +152,11 @@ class Registry:
                 return Finding("template_fault", "warning", message)
         return None
 
-    def operation_count(self, signature: Signature, is_possible: bool = False) -> int | None:
-        """Two for each multiply-add of the operator's definition; `None` if that is not known.
-
-        With `is_possible`, the caller has seen that the operator can exist.
-        """
-        if signature.is_opaque or (not is_possible and self.operator_fault(signature)):
+    def operation_count(self, signature: Signature) -> int | None:
+        """Two for each multiply-add of the operator's definition; `None` if that is not known."""
+        if signature.is_opaque or self.operator_fault(signature):
             return None
-        template = self.templates[signature.template]
-        try:
-            count = template.operator_family.multiply_adds(template.layouts, dict(signature.fields))
-        except Impossible:
-            return None
-        return 2 * count if count else None
+        return 2 * self.templates[signature.template].multiply_adds(dict(signature.fields)) or None
 
     def same_operator(self, a: Signature, b: Signature) -> bool:
         """Whether both compute the same thing, whichever templates implement them."""
@@ -224,17 +216,6 @@ class Registry:
         # A revision for one device is that device's first choice, and otherwise the last.
         on_device = target_keys is not None
         return sorted(asking, key=lambda r: (bool(r.rare), bool(r.device) != on_device))
-
-    def is_only_spelling(self, key: Key, reading: Reading, release: Release) -> bool:
-        """A quick proof, for most keys, that every build asks so. False proves nothing."""
-        template, arguments = reading.template, reading.arguments
-        if template is None or arguments is None or reading.flaw or release.reads_format_01:
-            return False
-        match revisions_in(template, release):
-            case [only] if only.is_plain and key[0] == template.name:
-                same_values = arguments.items() <= reading.fields.items()
-                return same_values and len(arguments) == len(only.arguments)
-        return False
 
     def asking_revision(
         self, key: Key, reading: Reading, release: Release, target_keys: Collection[str] | None

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -24,7 +24,7 @@ from tophub_server.core.targets.tags import TAGS, tagged_target
 MAX_TARGET_CHARS = 8192
 MAX_ASKED_KEYS = 32
 MAX_ASKED_OPTIONS = 128
-_USUAL_CHARS = 400
+_REMEMBERED_CHARS = 1_000_000
 UNKNOWN_MODEL = "unknown"
 _OLD_SPELLINGS = {"target": "mtriple"}
 _OPTION = re.compile(r"[\w.-]+")
@@ -90,8 +90,22 @@ class Target:
         return self.edited(dict.fromkeys(self.retired)) if self.retired else self.text
 
 
-def parse_target(text: str) -> Target:
-    return _usual_target(text) if len(text) <= _USUAL_CHARS else _long_target(text)
+class _Parsed(dict[str, Target]):
+    """Bounded by the length of its texts, since one key may be stored for thousands of targets."""
+
+    _chars = 0
+
+    def __missing__(self, text: str) -> Target:
+        target = _parse(text)
+        if self._chars > _REMEMBERED_CHARS:
+            self.clear()
+            self._chars = 0
+        self._chars += len(text) + 50
+        self[text] = target
+        return target
+
+
+parse_target: Callable[[str], Target] = _Parsed().__getitem__
 
 
 def _parse(text: str) -> Target:
@@ -119,10 +133,6 @@ def _parse(text: str) -> Target:
     tables = (*[f"-model={model}"] * (model != UNKNOWN_MODEL), *keys) or (identity,)
     spelling = _render(kind, dict(sorted(written)))
     return Target(identity, kind, keys, model, options, spelling, text, tables)
-
-
-# One key may be stored for thousands of targets. A long one takes far more memory.
-_usual_target, _long_target = lru_cache(8192)(_parse), lru_cache(64)(_parse)
 
 
 @lru_cache(maxsize=64)

@@ -2,27 +2,32 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from tophub_server.core.errors import BadInput, TooLarge
-from tophub_server.core.records import Config, Knob, Record
-from tophub_server.core.records.keys import MAX_WORKLOAD_CHARS, Key, checked_text, freeze
+from tophub_server.core.records import DEFAULT_FORMAT, Config, Knob, Record
+from tophub_server.core.records.keys import (
+    MAX_WORKLOAD_CHARS,
+    Key,
+    Scalar,
+    UsualArgument,
+    checked_text,
+    freeze,
+)
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.json_lines import load
 
 # A bound keeps the mean of any number of costs finite.
 _Cost = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
-_Scalar = int | float | str | bool | None
-_Argument = _Scalar | tuple[_Scalar | tuple[_Scalar, ...], ...]
 _KnobKind = Literal["sp", "re", "an", "ot"]
 
 
 class _Config(msgspec.Struct, gc=False):
-    entity: list[tuple[str, _KnobKind, tuple[_Scalar, ...] | _Scalar]]
+    entity: list[msgspec.Raw]
     index: int | None = 0
     code_hash: str | None = None
 
@@ -35,7 +40,7 @@ class _Line(msgspec.Struct, gc=False):
 
 
 class _NestedConfig(_Config):
-    entity: list[tuple[str, _KnobKind, Any]]
+    entity: list[tuple[str, _KnobKind, Any]]  # type: ignore[assignment]
 
 
 class _NestedLine(_Line):
@@ -50,14 +55,15 @@ class _SkimmedLine(_Line):
 
 _skim_line = msgspec.json.Decoder(_SkimmedLine).decode
 _decode_line = msgspec.json.Decoder(_Line).decode
+_decode_knob = msgspec.json.Decoder(tuple[str, _KnobKind, tuple[Scalar, ...] | Scalar]).decode
 _decode_nested_line = msgspec.json.Decoder(_NestedLine).decode
 _decode_usual_input = msgspec.json.Decoder(
-    tuple[str, str, tuple[_Argument, ...], msgspec.Raw]
+    tuple[str, str, tuple[UsualArgument, ...], msgspec.Raw]
 ).decode
 _decode_input = msgspec.json.Decoder(tuple[str, str, list[Any], msgspec.Raw]).decode
 _REFUSALS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 _MAX_BARS = 10_000
-_knob: Callable[[Any], Knob] = partial(tuple.__new__, Knob)
+_USUAL_LINE_BYTES = 4096
 
 
 def decode(text: bytes, line: int) -> Record:
@@ -67,17 +73,26 @@ def decode(text: bytes, line: int) -> Record:
         parsed = _decode_nested_line(text)
     except _REFUSALS as error:
         raise BadInput(_cause(document, error)) from None
-    parsed.config.entity = [(name, kind, freeze(v)) for name, kind, v in parsed.config.entity]
-    return _record(parsed, text, line)
+    knobs = tuple(Knob(name, kind, freeze(value)) for name, kind, value in parsed.config.entity)
+    return _record(parsed, knobs, text, line)
 
 
 def decode_usual(text: bytes, line: int) -> Record | None:
-    """The fast way to read a line whose knobs are flat lists. `None` leaves it to `decode`."""
+    """The fast way, for a short line whose knobs are flat lists. `None` leaves it to `decode`."""
+    if len(text) > _USUAL_LINE_BYTES:
+        return None
     try:
         parsed = _decode_line(text)
+        knobs = tuple(map(_shared_knob, map(bytes, parsed.config.entity)))
     except _REFUSALS:
         return None
-    return _record(parsed, text, line)
+    return _record(parsed, knobs, text, line)
+
+
+@lru_cache(maxsize=8192)
+def _shared_knob(text: bytes) -> Knob:
+    """A log's knobs take few values. Records share them, and so can what is worked out of them."""
+    return tuple.__new__(Knob, _decode_knob(text))
 
 
 def contenders(bars: dict[bytes, float], lines: Sequence[bytes]) -> Iterator[int]:
@@ -93,7 +108,8 @@ def contenders(bars: dict[bytes, float], lines: Sequence[bytes]) -> Iterator[int
             # Reading a config takes as long as all the rest, and most differ in digits alone.
             form = bytes(parsed.config).translate(None, b"0123456789")
             if form not in forms:
-                _decode_line(text)
+                if decode_usual(text, 0) is None:
+                    decode(text, 0)
                 forms.add(form)
             if parsed.input != raw_task:
                 _task(bytes(parsed.input))
@@ -114,7 +130,7 @@ def contenders(bars: dict[bytes, float], lines: Sequence[bytes]) -> Iterator[int
 def to_json(record: Record) -> dict[str, Any]:
     config = record.config
     document = {
-        "input": [record.target, record.key[0], record.key[1:], json.loads(record.kwargs)],
+        "input": [record.target, record.key[0], record.key[1:], msgspec.json.decode(record.kwargs)],
         "config": {"index": config.index, "code_hash": config.code_hash, "entity": config.knobs},
         "result": [record.costs, record.error_no, record.all_cost, record.timestamp],
         "version": 0.2,
@@ -129,22 +145,25 @@ def encode(record: Record) -> bytes:
     return json.dumps(to_json(record)).encode()
 
 
-def _record(parsed: _Line, text: bytes, line: int) -> Record:
+def _record(parsed: _Line, knobs: tuple[Knob, ...], text: bytes, line: int) -> Record:
     target, key, kwargs = _task(bytes(parsed.input))
     config = parsed.config
     costs, error_no, all_cost, timestamp = parsed.result
     return Record(
         target,
         key,
-        Config(tuple(map(_knob, config.entity)), config.index or 0, config.code_hash),
+        Config(knobs, config.index or 0, config.code_hash),
         costs,
         error_no,
         all_cost,
         timestamp,
         parsed.tvm_version and checked_text(parsed.tvm_version),
-        kwargs=kwargs,
-        line=line,
-        text=text,
+        DEFAULT_FORMAT,
+        None,
+        None,
+        kwargs,
+        line,
+        text,
     )
 
 

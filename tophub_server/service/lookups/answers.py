@@ -3,22 +3,21 @@
 The server and the command line on a file both answer through here.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.findings import FieldDifference, Finding
-from tophub_server.core.lint.costs import impossible_cost
-from tophub_server.core.lint.rules import Workload
+from tophub_server.core.lint.remarks import invalid_operator, remarks_on
 from tophub_server.core.matching.explain import Surroundings, failed_trials
 from tophub_server.core.matching.pick import Answer, Layer, Located, Prefer, Query, find
 from tophub_server.core.matching.suggest import Suggestion, cpu, cuda
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import DEFAULT_FORMAT, Format, Record, hashed
 from tophub_server.core.records.hashed import is_hashed
-from tophub_server.core.records.keys import Key, parse_workload
+from tophub_server.core.records.keys import Key
 from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, Registry, Release, parse_release
 from tophub_server.core.targets import (
     UNKNOWN_MODEL,
@@ -92,31 +91,31 @@ def _json(record: Record) -> Any:
 def make_query(
     registry: Registry,
     target: str,
-    workload: Any,
+    workload: Key,
     *,
     format: Format = DEFAULT_FORMAT,
-    described: Any = None,
+    described: Key | None = None,
     same_model: bool = False,
     tvm_version: str | None = None,
     skip_lines: tuple[int, ...] = (),
     prefer: Prefer = "tvm",
+    signatures: Mapping[Key, Signature] | None = None,
 ) -> Query:
-    asked = hashed.as_key(parse_workload(workload), format)
+    """`signatures` are those that are at hand."""
+    asked = hashed.as_key(workload, format)
     parsed = parse_asked_target(target)
     key = upgrade_workload(asked, parsed)
-    description = None if described is None else parse_workload(described)
-    for each in (key, description or ()):
+    for each in (key, described or ()):
         if len(each) > MAX_ARGUMENTS + 1 and (template := registry.template(each[0])):
             most = max(MAX_ARGUMENTS, len(template.arguments))
             if len(each) > most + 1:
                 raise TooLarge(
                     f"a key of {each[0]} has at most {most} arguments, not {len(each) - 1:,}"
                 )
-    signature = registry.signature(key)
+    signature = (signatures and signatures.get(key)) or registry.signature(key)
     legacy = asked if key != asked else None
-    return Query(
-        parsed, key, signature, legacy, description, same_model, tvm_version, skip_lines, prefer
-    )
+    options = same_model, tvm_version, skip_lines, prefer
+    return Query(parsed, key, signature, legacy, described, *options)
 
 
 @dataclass(frozen=True)
@@ -130,12 +129,14 @@ class Answerer:
         if query.legacy:
             query = self._for_stored_template(query, query.legacy, layers)
         answer = find(query, layers, self.registry, self._objection)
-        findings = [*answer.findings, *self._about_operator(query)]
-        findings += self._template_fault(query, answer.record)
+        findings = list(answer.findings)
+        if not answer.found:
+            findings += invalid_operator(self.registry.operator_fault(query.signature))
+        if (template := self.registry.template(query.key[0])) and template.faults:
+            findings += self._template_fault(query, answer.record)
         searched = [layer.name for layer in layers]
         verdicts: Sequence[Verdict] = ()
         if answer.found and answer.record:
-            findings += self._about_config(answer.record)
             findings += self._about_record(query, answer.found, answer.fit)
             verdicts = self.eligibility.verdicts(answer.found.entry)
             if not (suggest and _lacks_a_record(query, answer)):
@@ -174,25 +175,15 @@ class Answerer:
     def _objection(self, found: Located, query: Query) -> str | None:
         return self.eligibility.objection(found.layer.name, found.entry, query.target)
 
-    def _about_operator(self, query: Query) -> Iterator[Finding]:
-        if fault := self.registry.operator_fault(query.signature):
-            yield Finding("invalid_operator", "error", f"No such operator can exist: {fault}")
-
     def _template_fault(self, query: Query, served: Record | None) -> Iterator[Finding]:
         """On a miss there is no config yet, so any that would go wrong counts."""
         config = served.config if served else None
         if fault := self.registry.template_fault(query.signature, config, _release(query)):
             yield replace(fault, line=served.line if served else None)
 
-    def _about_config(self, served: Record) -> Iterator[Finding]:
-        """Lint never changes a status, but a build that is about to fail should hear why."""
-        workload = Workload(served.key, self.registry, DEFAULT_RELEASE)
-        finding = workload.config_finding(served.config)
-        if finding and finding.severity == "error":
-            yield replace(finding, severity="warning", line=served.line)
-
     def _about_record(self, query: Query, found: Located, fit: Fit | None) -> Iterator[Finding]:
         record = found.entry.record
+        yield from remarks_on(found.entry, self.registry)
         yield from _other_model(query, found)
         if fit == "foreign":
             yield _foreign_device(query, found)
@@ -202,8 +193,6 @@ class Answerer:
                 "`tophub retire` replaces it with the runner-up."
             )
             yield Finding("implausible_cost", "warning", message, record.line)
-        if impossible := impossible_cost(record, self.registry, found.entry.signature):
-            yield impossible
         if query.tvm_version:
             yield from hashed.renamed_instructions(record, query.tvm_version)
         yield from self.eligibility.warnings(found.entry)

@@ -14,7 +14,7 @@ from tophub_server.core.matching.pick import Layer, Prefer, Query
 from tophub_server.core.pacing import checkpoint
 from tophub_server.core.records import DEFAULT_FORMAT, Format
 from tophub_server.core.records.hashed import is_hashed
-from tophub_server.core.records.keys import MAX_WORKLOAD_CHARS, checked_text
+from tophub_server.core.records.keys import checked_text, decode_workload
 from tophub_server.core.targets import parse_asked_target
 from tophub_server.core.versions import Number, parse_source
 from tophub_server.service.caching import Cache
@@ -131,9 +131,9 @@ class Lookups:
             Layer(name, number, self._indexes.of(held)) for name, number, held in sources.held
         ]
         # A hash may be asked without its format's name, so each format reads the workload anew.
-        query, *others = (self._query(scope, ask, name) for name in sources.formats)
+        query, *others = [self._query(scope, ask, name, layers) for name in sources.formats]
         result = self._answerer.result(query, layers, scope.suggest)
-        for other in (other for other in others if other != query):
+        for other in others:
             answered = other, self._answerer.result(other, layers, scope.suggest)
             query, result = min((query, result), answered, key=_found_first)
         result.findings.extend(sources.findings)
@@ -150,17 +150,18 @@ class Lookups:
             [Finding("no_package", "warning", message.format(name)) for name in sorted(absent)],
         )
 
-    def _query(self, scope: Scope, ask: Ask, format: Format) -> Query:
+    def _query(self, scope: Scope, ask: Ask, format: Format, layers: Sequence[Layer]) -> Query:
         query = make_query(
             self._answerer.registry,
             ask.target,
-            _decoded(ask.workload),
+            decode_workload(ask.workload),
             format=format,
-            described=None if ask.described == b"null" else _decoded(ask.described),
+            described=None if ask.described == b"null" else decode_workload(ask.described),
             same_model=scope.same_model,
             tvm_version=ask.tvm_version,
             skip_lines=ask.skip_lines,
             prefer=scope.prefer,
+            signatures=layers[0].index.signatures if layers else None,
         )
         return replace(query, skip_schedules=ask.skip_schedules) if ask.skip_schedules else query
 
@@ -213,20 +214,3 @@ class Lookups:
 
 def _found_first(answered: tuple[Query, Result]) -> tuple[bool, bool]:
     return not answered[1].answer.found, is_hashed(answered[0].key)
-
-
-def _decoded(text: bytes) -> Any:
-    """The limit is on the workload, which its sender may have indented or written as a string."""
-    too_long = f"the workload is longer than {MAX_WORKLOAD_CHARS:,} characters"
-    if len(text) > 2 * MAX_WORKLOAD_CHARS:
-        raise TooLarge(too_long)
-    try:
-        workload = msgspec.json.decode(text)
-        is_long = len(text) > MAX_WORKLOAD_CHARS and not isinstance(workload, str)
-        if is_long and len(msgspec.json.encode(workload).decode()) > MAX_WORKLOAD_CHARS:
-            raise TooLarge(too_long)
-    except (msgspec.MsgspecError, UnicodeError) as error:
-        raise BadInput(f"the workload cannot be read: {error}") from None
-    except RecursionError:
-        raise BadInput("the workload is nested too deep") from None
-    return workload

@@ -1,10 +1,11 @@
 """A question that missed, as the miss list keeps it."""
 
 from collections.abc import Sequence
+from hashlib import blake2b
 from math import prod
 
 from tophub_server.core.matching.pick import Query
-from tophub_server.core.records.keys import Key, fingerprint, is_tensor
+from tophub_server.core.records.keys import Key, is_tensor, plain
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.registry import Registry
 from tophub_server.store.misses import Seen
@@ -50,5 +51,11 @@ def question(
         "calls": calls,
         "name": name,
     }
-    miss_id = fingerprint(*identity, *(strictness if strictness != (False, "tvm", ()) else ()))
+    miss_id = _id_of((*identity, *(strictness if strictness != (False, "tvm", ()) else ())))
     return Seen(miss_id, asked, operations * calls, function_hash)
+
+
+def _id_of(identity: tuple[object, ...]) -> int:
+    """It is stored and shown, so it has to stay as the first release worked it out."""
+    digest = blake2b(ascii(plain(identity)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry
 from tophub_server.core.registry import Registry
 from tophub_server.core.verdicts import Judged
@@ -50,8 +51,13 @@ class StoredHistory(History):
 
     def preload(self, entries: Iterable[Entry]) -> None:
         """Reads the verdicts of a few thousand records in one go."""
-        last = self._last_judged
-        wanted = {e.schedule: last[e.schedule] for e in entries if last and e.schedule in last}
+        schedules = (entry.schedule for entry in paced(entries)) if self._last_judged else ()
+        wanted = {
+            schedule: generation
+            for schedule in schedules
+            if (generation := self._last_judged.get(schedule))
+            and self._verdicts.get((schedule, generation)) is None
+        }
         with self._database.reading() as connection:
             for schedule, judged in verdicts.of_schedules(connection, list(wanted)).items():
                 self._verdicts.put((schedule, wanted[schedule]), judged)

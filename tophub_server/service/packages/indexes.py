@@ -7,6 +7,7 @@ from tophub_server.core.pacing import paced, running_as
 from tophub_server.core.records import Record
 from tophub_server.core.records.identity import signature_hash
 from tophub_server.core.records.index import Entry, Index, MemoryIndex
+from tophub_server.core.records.keys import Key
 from tophub_server.core.registry import Registry
 from tophub_server.formats import FORMATS
 from tophub_server.service.caching import Cache
@@ -69,6 +70,7 @@ class StoredIndex:
     ) -> None:
         self._database, self._content, self._registry = database, content, registry
         self._recent = recent
+        self.signatures: dict[Key, Signature] = {}
 
     def with_signature(self, signature: Signature) -> Sequence[Entry]:
         def load() -> list[Entry]:

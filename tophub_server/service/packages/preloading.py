@@ -1,6 +1,8 @@
 """Loads each package's newest version before anybody asks, so that a first build does not wait."""
 
-from tophub_server.core.pacing import Errand, checkpoint, running_as
+from tophub_server.core.lint.remarks import remarks_on
+from tophub_server.core.pacing import Errand, checkpoint, paced, running_as
+from tophub_server.core.registry import Registry
 from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.packages.history import StoredHistory
 from tophub_server.service.packages.indexes import CACHE_BYTES, IN_MEMORY_RECORDS, Indexes
@@ -10,8 +12,11 @@ _PACKAGES = 100
 
 
 class Preloader:
-    def __init__(self, catalog: Catalog, indexes: Indexes, history: StoredHistory) -> None:
+    def __init__(
+        self, registry: Registry, catalog: Catalog, indexes: Indexes, history: StoredHistory
+    ) -> None:
         self._catalog, self._indexes, self._history = catalog, indexes, history
+        self._registry = registry
         self._seen = self._done = -1
         self._loaded: dict[Content, int] = {}
         """Each with its weight."""
@@ -31,7 +36,11 @@ class Preloader:
                 weight = self._loaded.get(content) or self._indexes.weight(content)
                 if weight <= room:
                     wanted[content], room = weight, room - weight
-        for content in wanted.keys() - self._loaded:
+        is_judged_anew = self._history.generation > self._done
+        for content in wanted if is_judged_anew else wanted.keys() - self._loaded:
             checkpoint()
-            self._history.preload(self._indexes.in_memory(content).entries)
+            entries = self._indexes.in_memory(content).entries
+            self._history.preload(entries)
+            for entry in paced(entries):
+                remarks_on(entry, self._registry)
         self._loaded, self._done = wanted, generation

@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from tophub_server.collection import collect_rarely
 from tophub_server.core.registry import BUILTIN, Registry
 from tophub_server.service.errors import Unavailable
 
@@ -28,15 +30,29 @@ class Parser:
 
     def run(self, size: int, work: Callable[..., Value], *arguments: Any) -> Value:
         """`work(registry, *arguments)`, for a log of `size` bytes."""
+        [value] = self.map(size, work, *arguments[:-1], items=arguments[-1:])
+        return value
+
+    def map(
+        self, size: int, work: Callable[..., Value], *arguments: Any, items: Iterable[Any]
+    ) -> Iterator[Value]:
+        """`work(registry, *arguments, item)` for each item in order, several at a time."""
         if size <= SMALL_LOG_BYTES or os.name != "posix":
-            return work(self._registry, *arguments)
+            yield from (work(self._registry, *arguments, item) for item in items)
+            return
         with self._starting:
             context = multiprocessing.get_context("spawn")
             pool = self._pool = self._pool or ProcessPoolExecutor(
                 PROCESSES, context, _start, (self._declarations,)
             )
+        under_way: deque[Future[Value]] = deque()
         try:
-            return pool.submit(_with_registry, work, *arguments).result()
+            for item in items:
+                under_way.append(pool.submit(_with_registry, work, (*arguments, item)))
+                if len(under_way) > 2 * PROCESSES:
+                    yield under_way.popleft().result()
+            while under_way:
+                yield under_way.popleft().result()
         except BrokenExecutor:
             self._pool = None
             raise Unavailable("the process that read the log was ended; try again") from None
@@ -49,6 +65,8 @@ class Parser:
 def _start(declarations: str) -> None:
     global _registry
     _registry = BUILTIN.extended(declarations)
+    collect_rarely()
+    os.nice(5)  # Lookups come first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_the_server, daemon=True).start()
 
@@ -59,5 +77,5 @@ def _end_with_the_server() -> None:
         os._exit(1)
 
 
-def _with_registry(work: Callable[..., Value], *arguments: Any) -> Value:
+def _with_registry(work: Callable[..., Value], arguments: tuple[Any, ...]) -> Value:
     return work(_registry, *arguments)

@@ -20,7 +20,7 @@ from tophub_server.core.records.index import Staged
 from tophub_server.core.registry import Registry
 from tophub_server.formats.compression import compressed, decompressed
 from tophub_server.formats.text import unpacked
-from tophub_server.service.checks import capped
+from tophub_server.service.checks import Signatures, capped
 from tophub_server.service.errors import Refused
 
 
@@ -29,15 +29,19 @@ class TempList(AbstractContextManager["TempList"]):
 
     def __init__(self, file: IO[bytes] | None = None) -> None:
         self._file = file or tempfile.SpooledTemporaryFile(4 << 20)  # noqa: SIM115
-        self._end = 0
+        self._end, self._has_read = 0, True
 
     def add(self, item: bytes) -> int:
         """Returns where `get` finds it."""
-        place = self._file.seek(self._end)
+        place = self._end
+        if self._has_read:  # A seek empties the file's buffer.
+            self._file.seek(place)
+            self._has_read = False
         self._end += self._file.write(len(item).to_bytes(4) + item)
         return place
 
     def get(self, place: int) -> bytes:
+        self._has_read = True
         self._file.seek(place)
         return self._file.read(int.from_bytes(self._file.read(4)))
 
@@ -102,8 +106,11 @@ class Logs:
         return ((islice(chunks, count), model) for count, model in self.parts)
 
 
-def pack(records: Sequence[Record], findings: Sequence[Finding], registry: Registry) -> bytes:
-    staged = (Staged.of(record, registry) for record in records)
+def pack(
+    records: Sequence[Record], findings: Sequence[Finding], registry: Registry, read: Signatures
+) -> bytes:
+    """It uses up the signatures that lint has `read`."""
+    staged = (Staged.of(record, registry, read.pop(record.line, None)) for record in records)
     return msgspec.msgpack.encode((list(staged), msgspec.json.encode(findings)))
 
 

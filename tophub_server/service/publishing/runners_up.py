@@ -101,6 +101,6 @@ def _cheapest(
         if fates.get((schedule, cost)) == "taken back" or entry in barred:
             continue
         is_doubtful = is_glitch(cost, first_costs.setdefault(schedule, cost))
-        if not (is_doubtful or impossible_cost(entry.record, registry, entry.signature)):
+        if not (is_doubtful or impossible_cost(entry.record, registry)):
             found[contest_of(entry)].append(entry.record)
     return {contest: sorted(its, key=lambda r: r.cost)[:KEPT] for contest, its in found.items()}

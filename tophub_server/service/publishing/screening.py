@@ -16,7 +16,7 @@ from tophub_server.service.eligibility import Bar, Barred
 from tophub_server.service.publishing.merge import slot
 from tophub_server.service.publishing.parser import Parser
 from tophub_server.service.publishing.receive import Logs, TempList, unpack
-from tophub_server.service.publishing.select import Selection, best_trials
+from tophub_server.service.publishing.select import Selection, best_trials, stage
 from tophub_server.store import contents
 from tophub_server.store.database import Database
 from tophub_server.store.versions import Version
@@ -70,7 +70,12 @@ class Screening:
         rejected: set[Bar] = set()
         for _ in range(ROUNDS):
             staged = files.enter_context(TempList())
-            found = self.parser.run(logs.size, best_trials, logs, barred | rejected, force, staged)
+            with TempList() as best:
+                found = self.parser.run(
+                    logs.size, best_trials, logs, barred | rejected, force, best
+                )
+                for batch in self.parser.map(found.size, stage, found.format, items=best):
+                    staged.add(batch)
             candidates = Candidates(found, staged, barred, left_out)
             more = self._glitches(candidates, stored, force) if stored else set()
             if validate and (force or not any(f.severity == "error" for f in found.broken)):

@@ -7,6 +7,9 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import starmap
+
+import msgspec
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.lint import looks_like_graph_tuner
@@ -54,6 +57,8 @@ class Selection:
     format: Format = DEFAULT_FORMAT
     tvm_version: str | None = None
     records: int = 0
+    size: int = 0
+    """Of the best trials, in bytes."""
     last_line: int = 0
     attachments: Attachments = field(default_factory=dict)
     broken: list[Finding] = field(default_factory=list)
@@ -65,23 +70,23 @@ class Selection:
 
 def every_record(registry: Registry, log: Received, staged: TempList) -> Selection:
     """One pass that both lints and stages."""
-    reader, found = Reader(), Selection()
+    reader, found, signatures = Reader(), Selection(), checks.Signatures()
 
     def staging() -> Iterator[Record]:
         for batch in batches(reader.records(log.chunks())):
-            staged.add(pack(batch, (), registry))
             found.records, found.last_line = found.records + len(batch), batch[-1].line
             found.tvm_version = found.tvm_version or batch[0].tvm_version
             yield from batch
+            staged.add(pack(batch, (), registry, signatures))
 
-    found.findings = checks.lint_to_store(staging(), registry, reader.findings)
+    found.findings = checks.lint_to_store(staging(), registry, reader.findings, signatures)
     return _with_reading(found, reader)
 
 
 def best_trials(
-    registry: Registry, logs: Logs, barred: Barred, force: bool, staged: TempList
+    registry: Registry, logs: Logs, barred: Barred, force: bool, chosen: TempList
 ) -> Selection:
-    """Each is staged with what the gate finds in it. Lines count on from one log to the next."""
+    """They are added to `chosen` in batches for `stage`. Lines count on from log to log."""
     found, lines_before = Selection(), 0
     with TempList() as texts:
         best = _BestTrials(registry, barred, texts)
@@ -97,9 +102,10 @@ def best_trials(
                 best.consider(renumbered, model)
             found = _with_reading(found, reader)
             lines_before += reader.lines
-        for batch in batches(best.records(found.format)):
-            staged.add(pack(batch, checks.gate(batch, registry), registry))
+        for batch in batches(best.lines()):
+            chosen.add(msgspec.msgpack.encode(batch))
             found.records += len(batch)
+            found.size += sum(len(text) for text, _ in batch)
     found.findings = best.findings()
     if best.failed and not found.records:
         # Losing trials were passed over unread, so they are counted now.
@@ -113,6 +119,13 @@ def best_trials(
             found.findings.append(Finding("graph_tuner_log", "warning", _GRAPH_TUNER))
     found.failures = [(record.key, record.target) for record in best.failed.values()]
     return found
+
+
+def stage(registry: Registry, format: Format, batch: bytes) -> bytes:
+    """The trials with all that is derived from them, and with what the gate finds in them."""
+    lines = msgspec.msgpack.decode(batch, type=list[tuple[bytes, int]])
+    trials, signatures = list(starmap(FORMATS[format].decode, lines)), checks.Signatures()
+    return pack(trials, checks.gate(trials, registry, signatures), registry, signatures)
 
 
 def with_model(record: Record, model: str | None) -> Record:
@@ -142,7 +155,7 @@ class _BestTrials:
         self._notes: dict[tuple[str, str], tuple[int, int]] = {}
 
     def consider(self, trial: Record, model: str | None) -> None:
-        record = with_model(trial, model)
+        record = with_model(trial, model) if model else trial
         target = parse_target(record.target)
         if model and target.model != model:
             self._note(_OTHER_MODEL, record)
@@ -167,9 +180,9 @@ class _BestTrials:
             self._costs[index], self._lines[index] = record.cost, record.line
             self._places[index] = self._texts.add(record.text)
 
-    def records(self, format: Format) -> Iterable[Record]:
-        """In the order in which the log first has a valid trial for each."""
-        return map(FORMATS[format].decode, map(self._texts.get, self._places), self._lines)
+    def lines(self) -> Iterable[tuple[bytes, int]]:
+        """With their numbers, in the order in which the log first has a valid trial for each."""
+        return zip(map(self._texts.get, self._places), self._lines, strict=True)
 
     def findings(self) -> list[Finding]:
         found = [
