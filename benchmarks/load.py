@@ -215,6 +215,7 @@ def _growth() -> Iterator[Row]:
         return partial(server.lookup, "p", "llvm", transposed())
 
     def retirement(server: Server, size: int) -> Callable[[], object]:
+        server.import_file(LOG)  # So that neither size waits for a parsing process to start.
         for number in range(size):
             server.upload("p", trial(cost=2000 - number, tile=number % 2 + 1))
         return lambda: server.retire(1).raise_for_status()

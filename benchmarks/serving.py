@@ -75,7 +75,7 @@ def upload(server: Server, package: str, path: Path, **parameters: object) -> fl
 
 def published_queries(log: Path) -> list[tuple[str, list[Any]]]:
     """The target and workload of each record."""
-    inputs = [json.loads(line)["input"] for line in log.read_text().splitlines()]
+    inputs = [json.loads(line)["input"] for line in log.read_text().splitlines() if line[0] == "{"]
     return [(target, [name, *arguments]) for target, name, arguments, _ in inputs]
 
 

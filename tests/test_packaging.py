@@ -7,8 +7,10 @@ import sys
 import sysconfig
 import venv
 
+import onnx
 import pytest
 
+from benchmarks.model_zoo import Graph
 from tests.support.servers import Server
 
 PIP = (sys.executable, "-m", "pip", "--quiet")
@@ -28,7 +30,7 @@ def git_url(root, _):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_serves_from_another_folder(source, tmp_path, pytestconfig):
+def test_an_installed_copy_serves_and_builds_from_another_folder(source, tmp_path, pytestconfig):
     home = tmp_path / "environment"
     venv.create(home)
     site = next(home.glob("lib/*/site-packages"))
@@ -42,6 +44,14 @@ def test_an_installed_copy_serves_from_another_folder(source, tmp_path, pytestco
     where = [home / "bin/python", "-c", "import tophub_server; print(tophub_server.__file__)"]
     assert subprocess.check_output(where, cwd=server.folder, text=True).startswith(str(site))
     with server:
-        diff = server.cli("diff", "starter-cpu@v0.01", "starter-cpu@v0.02", "--json")
-        assert json.loads(diff.stdout)["summary"]["rekeyed"] > 0
+        diff = [*server.command, "diff", "starter-cpu@v0.01", "starter-cpu@v0.02", "--json"]
+        shown = subprocess.check_output(diff, env=server.env, cwd=server.folder)
+        assert json.loads(shown)["summary"]["rekeyed"] > 0
         assert "starter-cpu" in server.get("/").text
+        graph = Graph([1, 3, 8, 8])
+        model = graph.model(graph.classifier(graph.conv_bn(graph.input, 3, 8, 3), 8))
+        onnx.save(model, server.folder / "model.onnx")
+        build = [*server.command, "build", "model.onnx", "--run", "-o", "model.so"]
+        subprocess.run(build, env=server.env, cwd=server.folder, check=True)
+        assert (server.folder / "model.so").stat().st_size > 0
+        assert server.get("/v1/misses").json()["total"] > 0

@@ -1,9 +1,16 @@
 """Conditional responses."""
 
 import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
+import msgspec
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from tophub_server.formats.text import emptied
 
 NOT_MODIFIED: dict[int | str, dict[str, Any]] = {
     304: {"description": "`If-None-Match` holds the current `ETag`."}
@@ -25,3 +32,29 @@ def tagged(request: Request, body: bytes, media_type: str = "application/json") 
     if is_current(request, etag):
         return Response(None, 304, {"etag": etag})
     return Response(body, 200, {"etag": etag}, media_type)
+
+
+def tagged_list(
+    request: Request, name: str, items: Iterable[Any], rest: Callable[[], Any]
+) -> Response:
+    """`{name: items, **rest()}`, for a list too long to hold in memory."""
+    file, digest = SpooledTemporaryFile(1 << 20), hashlib.sha256()  # noqa: SIM115 - sent later
+
+    def pieces() -> Iterator[bytes]:
+        yield b"{%b:[" % msgspec.json.encode(name)
+        for number, item in enumerate(items):
+            yield b"," * bool(number) + msgspec.json.encode(item)
+        yield b"]," + msgspec.json.encode(rest())[1:]
+
+    with ExitStack() as unsent:
+        unsent.enter_context(file)
+        for piece in pieces():
+            file.write(piece)
+            digest.update(piece)
+        headers = {"etag": f'W/"{digest.hexdigest()[:32]}"'}
+        if is_current(request, headers["etag"]):
+            return Response(None, 304, headers)
+        headers["content-length"] = str(file.tell())
+        file.seek(0)
+        unsent.pop_all()
+    return StreamingResponse(emptied(file), 200, headers, "application/json")

@@ -20,7 +20,7 @@ import anyio.to_thread
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tophub_server.core.pacing import Errand, running_as
+from tophub_server.core.pacing import Errand, Turns, running_as
 
 PROMPT_THREADS = 8
 READING_THREADS = 24
@@ -34,6 +34,7 @@ _POSTED_READS = ("/why", "/login")
 class Lanes:
     def __init__(self) -> None:
         self.prompt = anyio.CapacityLimiter(PROMPT_THREADS)
+        self.prompt_turns = Turns()
         self.reads = asyncio.Semaphore(READING_THREADS)
         self.publishers = anyio.CapacityLimiter(PUBLISHING_THREADS)
 

@@ -19,7 +19,7 @@ from tophub_server.api.lanes import while_caller_waits
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.matching.pick import Prefer
-from tophub_server.core.pacing import AT_ONCE, Interrupted, checkpoint, running_as
+from tophub_server.core.pacing import AT_ONCE, Errand, Interrupted, checkpoint, running_as
 from tophub_server.core.targets.parsing import MAX_TARGET_CHARS
 from tophub_server.service.lookups.cached import Ask, Outcome, Scope
 
@@ -39,6 +39,8 @@ _FLAGS = {"suggest": False, "same_model": False, "count": True, "missing_ok": Fa
 _PREFERENCES = get_args(Prefer)
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _ON_THE_LOOP_SECONDS = 0.005
+_HEAD_START_SECONDS = 0.003
+"""Lookups that mostly wait for the database do so side by side."""
 _SLICE_SECONDS = 0.01
 _NULL = msgspec.Raw(b"null")
 
@@ -135,7 +137,8 @@ async def _outcomes(
     with running_as(AT_ONCE), suppress(Interrupted):
         answer(_ON_THE_LOOP_SECONDS)
     if len(outcomes) < len(asks):
-        await run_sync(answer, _SLICE_SECONDS, limiter=context.lanes.prompt)
+        with running_as(Errand(context.lanes.prompt_turns, _HEAD_START_SECONDS)):
+            await run_sync(answer, _SLICE_SECONDS, limiter=context.lanes.prompt)
     if len(outcomes) < len(asks):
         async with while_caller_waits(request.receive) as (errand, _):
             while len(outcomes) < len(asks):

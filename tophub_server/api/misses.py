@@ -7,7 +7,7 @@ from fastapi import APIRouter, Body, Query, Request, Response
 
 from tophub_server.api import schemas
 from tophub_server.api.context import AnyCaller, Drafter, PackageName, Served, json_response
-from tophub_server.api.etags import NOT_MODIFIED, tagged
+from tophub_server.api.etags import NOT_MODIFIED, tagged_list
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records.keys import parse_workload
@@ -26,9 +26,9 @@ def list_misses(
     state: Literal[State, "all"] = "open",
 ) -> Response:
     """What lookups missed, by the time that is at stake."""
-    listed, total = served.service.misses.page(limit, offset, STATES if state == "all" else [state])
-    document = {"misses": [miss.to_json() for miss in listed], "total": total}
-    return tagged(request, msgspec.json.encode(document))
+    misses, states = served.service.misses, STATES if state == "all" else [state]
+    listed = (miss.to_json() for miss in misses.listed(limit, offset, states))
+    return tagged_list(request, "misses", listed, lambda: {"total": misses.total(states)})
 
 
 @router.put("/v1/misses/{miss}/state", status_code=204)

@@ -1,7 +1,6 @@
 """For operators: health, metrics, tokens and archives."""
 
 import math
-from collections.abc import Iterator
 from typing import IO, Any
 
 import anyio.to_thread
@@ -12,7 +11,7 @@ from tophub_server import __version__
 from tophub_server.api import schemas
 from tophub_server.api.context import FILE_BODY, Admin, Served, spooled_body
 from tophub_server.api.problems import documented
-from tophub_server.formats.text import chunks_of
+from tophub_server.formats.text import chunks_of, emptied
 from tophub_server.service import archives
 
 router = APIRouter(tags=["operations"])
@@ -48,11 +47,6 @@ def revoke_token(served: Served, _: Admin, name: str) -> None:
     served.service.access.revoke(name)
 
 
-def _emptied(file: IO[bytes]) -> Iterator[bytes]:
-    with file:
-        yield from chunks_of(file)
-
-
 @router.get(
     "/v1/archive",
     response_class=Response,
@@ -62,7 +56,7 @@ def export_archive(served: Served, _: Admin) -> Response:
     """Everything that the database holds, at one moment."""
     served.service.misses.flush()
     archive = archives.export(served.service.database)
-    return StreamingResponse(_emptied(archive), media_type=_ARCHIVE)
+    return StreamingResponse(emptied(archive), media_type=_ARCHIVE)
 
 
 @router.post("/v1/archive", status_code=204, responses=_FOR_ADMIN, openapi_extra=FILE_BODY)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tophub_server.api import schemas
 from tophub_server.api.context import PackageName, Served, VersionName
-from tophub_server.api.etags import NOT_MODIFIED, tagged
+from tophub_server.api.etags import NOT_MODIFIED, tagged, tagged_list
 from tophub_server.api.problems import documented
 from tophub_server.core.diff import Kind
 from tophub_server.core.versions import DraftName
@@ -86,7 +86,7 @@ def diff_versions(
     versions = served.readable(package, old), served.readable(package, new)
     only = diffs.Filter(kind, template, device)
     diff = served.service.diffs.page(*versions, only, offset, limit)
-    return _json(request, diff.to_json(served.service.registry))
+    return tagged_list(request, "entries", diff.entries(served.service.registry), diff.counts)
 
 
 @router.get("/v1/packages/{package}/events", response_model=schemas.Events)

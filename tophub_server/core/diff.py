@@ -5,7 +5,7 @@ records of one change.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -75,17 +75,20 @@ class Comparison:
 
 class Diff(NamedTuple):
     comparison: Comparison
-    shown: Sequence[Sides]
+    shown: Iterable[Sides]
+    """It may be read only once."""
     total: int
     """How many changes pass the filter, on all pages."""
 
+    def counts(self) -> dict[str, Any]:
+        lost = len(self.comparison.lost)
+        return {"summary": self.comparison.summary, "lost_keys": lost, "total": self.total}
+
+    def entries(self, registry: Registry) -> Iterator[dict[str, Any]]:
+        return (describe(*sides, registry) for sides in paced(self.shown))
+
     def to_json(self, registry: Registry) -> dict[str, Any]:
-        return {
-            "summary": self.comparison.summary,
-            "lost_keys": len(self.comparison.lost),
-            "total": self.total,
-            "entries": [describe(*sides, registry) for sides in paced(self.shown)],
-        }
+        return self.counts() | {"entries": list(self.entries(registry))}
 
 
 def diff_records(old: Sequence[Record], new: Sequence[Record], registry: Registry) -> Diff:

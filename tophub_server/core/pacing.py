@@ -23,7 +23,9 @@ class Interrupted(Exception):
     """The work must not go on: nobody waits for it, or it is too long for this thread."""
 
 
-class _Turns:
+class Turns:
+    """Errands that share these run one at a time, so other threads never compete with a crowd."""
+
     def __init__(self) -> None:
         self._line = threading.Lock()
         self._ended, self._deadline = threading.Event(), 0.0
@@ -37,23 +39,24 @@ class _Turns:
             return self._ended
 
 
-_turns = _Turns()
+_LONG_WORK = Turns()
 
 
 class Errand:
-    """One piece of long work. Only one runs at a time, so others never compete with a crowd."""
+    """One piece of work that may be long."""
 
-    def __init__(self, is_wanted: bool = True) -> None:
-        self.is_wanted = is_wanted
+    def __init__(self, turns: Turns = _LONG_WORK, head_start: float = 0.0) -> None:
+        """It needs no turn for the first `head_start` seconds."""
+        self.is_wanted = True
+        self._turns, self._due = turns, time.monotonic() + head_start
         self._turn: threading.Event | None = None
-        self._due = 0.0
 
     def checkpoint(self) -> None:
         if not self.is_wanted:
             raise Interrupted
         if time.monotonic() >= self._due:
             self.pause()
-            self._turn = _turns.take()
+            self._turn = self._turns.take()
             self._due = time.monotonic() + TURN_SECONDS
 
     def pause(self) -> None:
@@ -63,8 +66,9 @@ class Errand:
         self._due = 0.0
 
 
-AT_ONCE = Errand(is_wanted=False)
+AT_ONCE = Errand()
 """For work that may neither wait nor take long: its first checkpoint interrupts it."""
+AT_ONCE.is_wanted = False
 
 _errand: ContextVar[Errand | None] = ContextVar("errand", default=None)
 
@@ -72,6 +76,7 @@ _errand: ContextVar[Errand | None] = ContextVar("errand", default=None)
 @contextmanager
 def running_as(errand: Errand | None) -> Iterator[None]:
     """With `None`, the block neither waits for a turn nor is interrupted."""
+    pause()
     token = _errand.set(errand)
     try:
         yield

@@ -28,9 +28,14 @@ def chunks_of(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
         yield chunk
 
 
-def file_chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def emptied(file: IO[bytes]) -> Iterator[bytes]:
+    """Its chunks, after which it is closed."""
+    with file:
         yield from chunks_of(file)
+
+
+def file_chunks(path: Path) -> Iterator[bytes]:
+    yield from emptied(path.open("rb"))
 
 
 def rechunked(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -16,9 +16,11 @@ from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.index import position
 from tophub_server.core.records.keys import Key, is_tensor
 from tophub_server.core.registry import Registry
+from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.devices import fit
 
 MAX_NEAR_MISSES = 3
+_MOST_FIELDS = 64
 _BY_RANK = itemgetter(0, 1)
 
 
@@ -28,7 +30,7 @@ class Surroundings:
     def __init__(self, query: Query, layers: Sequence[Layer], registry: Registry) -> None:
         checkpoint()
         self._query, self._registry = query, registry
-        self._reaches = cache(query.reaches)
+        self._reaches = cache(lambda text: query.reaches(parse_target(text)))
         place = position(query.key, query.signature, query.described, registry)
         self._same = [
             Located(layer, entry)
@@ -73,7 +75,7 @@ class Surroundings:
         return found.entry.signature.template == self._query.signature.template
 
     def _reachable(self, found: Located) -> bool:
-        return self._reaches(found.entry.target)
+        return self._reaches(found.entry.record.target)
 
     def _preference(self, found: Located) -> tuple[bool, bool, float]:
         other_device = found.entry.target.model != self._query.target.model
@@ -175,7 +177,7 @@ class Surroundings:
             yield self._near_miss(signature, found)
 
     def _near_miss(self, signature: Signature, found: Located) -> Finding:
-        fields = near.differences(signature, self._asked)
+        fields = near.differences(signature, self._asked)[:_MOST_FIELDS]
         if not self._reachable(found):
             fields += (FieldDifference("target", found.entry.target.text, self._query.target.text),)
         advice = "It is another operator, so this one needs tuning."

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -45,36 +46,48 @@ class Distances:
 
     def __init__(self, asked: Signature) -> None:
         self._asked, self._fields = asked, dict(asked.fields)
-        self._by_position = asked.family == "unknown"
+        self._by_position, self._layout = asked.family == "unknown", self._fields.get("layout")
+        self._outline = asked.template, asked.family, len(asked.fields)
+        # Stored signatures share most of their fields.
+        self._causes: tuple[dict[object, dict[str, float]], ...] = ({}, {})
 
     def to(self, stored: Signature) -> float:
         if extends(stored, self._asked):
             return _APPENDED
+        relaid = stored.get("layout") != self._layout and sort_keys(stored)[0] == self._place
         # A change of dtype or layout shows in several fields at once, and counts once.
         causes: dict[str, float] = {}
-        old, new = dict(stored.fields), self._fields
-        relaid = old.get("layout") != new.get("layout") and sort_keys(stored)[0] == self._place
-        for name in old if self._by_position else {**old, **new}:
-            was: Any = old.get(name)
-            now: Any = new.get(name)
-            if was == now and (name in new or not self._by_position):
-                continue
-            if is_tensor(was) and is_tensor(now):
-                if was[2] != now[2]:
-                    causes["dtype"] = _DTYPE
-                if not relaid:
-                    causes[name] = _shape_distance(name, was[1], now[1])
-            elif name.endswith("dtype"):
-                causes["dtype"] = _DTYPE
-            elif name.endswith("layout"):
-                causes["layout"] = _LAYOUT
-            else:
-                causes[name] = _WEIGHTS.get(name, _OTHER)
-        if self._by_position:
-            causes["further"] = _OTHER * (len(new) - sum(name in new for name in old))
+        known = self._causes[relaid]
+        for field in stored.fields:
+            if (found := known.get(field)) is None:
+                found = known[field] = self._causes_in(*field, relaid)
+            causes |= found
+        if (stored.template, stored.family, len(stored.fields)) != self._outline:
+            causes |= self._causes_of_absences(dict(stored.fields))
         if stored.template != self._asked.template:
             causes["template"] = 0.25
         return sum(causes.values())
+
+    def _causes_in(self, name: str, was: Any, relaid: bool) -> dict[str, float]:
+        now: Any = self._fields.get(name)
+        if was == now and (name in self._fields or not self._by_position):
+            return {}
+        if is_tensor(was) and is_tensor(now):
+            causes = {} if was[2] == now[2] else {"dtype": _DTYPE}
+            return causes if relaid else causes | {name: _shape_distance(name, was[1], now[1])}
+        if name.endswith("dtype"):
+            return {"dtype": _DTYPE}
+        return (
+            {"layout": _LAYOUT} if name.endswith("layout") else {name: _WEIGHTS.get(name, _OTHER)}
+        )
+
+    def _causes_of_absences(self, stored: Collection[str]) -> dict[str, float]:
+        """Of the fields that were asked, and that the stored signature lacks."""
+        if self._by_position:
+            shared = sum(name in self._fields for name in stored)
+            return {"further": _OTHER * (len(self._fields) - shared)}
+        absent = (self._causes_in(name, None, False) for name in self._fields if name not in stored)
+        return {cause: weight for causes in absent for cause, weight in causes.items()}
 
     @cached_property
     def _place(self) -> int:

@@ -22,6 +22,7 @@ from tophub_server.core.values import value_class
 Status = Literal["hit", "migrated", "miss"]
 Match = Literal["model", "key"]
 Prefer = Literal["tvm", "device"]
+_MOST_PASSED_OVER = 20
 _COST = attrgetter("record.cost")
 
 
@@ -125,13 +126,14 @@ def find(query: Query, layers: Sequence[Layer], registry: Registry, objection: O
     """The first record to which nothing is objected. A miss is left unexplained."""
     findings: list[Finding] = []
     for layer, candidates in _in_order_of_preference(query, layers):
-        for entry, match in in_tvms_order(candidates, query.target):
+        for entry, match in paced(in_tvms_order(candidates, query.target)):
             found = Located(layer, entry)
             reason = objection(found, query)
             if reason is None:
                 return _answer(query, found, match, findings, registry)
-            message = f"{found.place} was passed over: {reason}"
-            findings.append(Finding("refuted", "warning", message, entry.record.line))
+            if len(findings) < _MOST_PASSED_OVER:
+                message = f"{found.place} was passed over: {reason}"
+                findings.append(Finding("refuted", "warning", message, entry.record.line))
     return Answer("miss", findings=tuple(findings))
 
 

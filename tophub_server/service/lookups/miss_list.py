@@ -2,7 +2,8 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tophub_server.core.errors import BadInput
@@ -24,7 +25,7 @@ from tophub_server.store.misses import Miss, Seen, State
 
 TUNING_SECONDS = 3600
 """A miss that somebody began to tune is open again after this long."""
-_BATCH = 500
+_BATCH = 250
 
 
 class Listed(NamedTuple):
@@ -84,21 +85,31 @@ class MissList:
     def page(
         self, limit: int, offset: int = 0, states: Sequence[State] = ("open",)
     ) -> tuple[list[Listed], int]:
-        """With the total. Each entry is asked again, and marked if it is answered by now."""
+        """With the total."""
+        return list(self.listed(limit, offset, states)), self.total(states)
+
+    def listed(self, limit: int, offset: int, states: Sequence[State]) -> Iterator[Listed]:
+        """Each entry is asked again, and marked if it is answered by now."""
         self.flush()
         self._weigh()
         if "answered" in states or "given_up" in states:
-            self.page(limit)  # So that those which were answered since the last look are marked.
-        listed: list[Listed] = []
-        while len(listed) < limit:
+            # So that those which were answered since the last look are marked.
+            deque(self.listed(limit, 0, ["open"]), maxlen=0)
+        given = 0
+        while given < limit:
             with self._database.reading() as connection:
-                start = min(offset, self._capacity) + len(listed)
-                found = misses.ranked(connection, states, min(limit - len(listed), _BATCH), start)
+                start = min(offset, self._capacity) + given
+                found = misses.ranked(connection, states, min(limit - given, _BATCH), start)
             if not found:
                 break
-            listed += [each for each in self._ask_again(found) if each.miss.state in states]
+            for each in self._ask_again(found):
+                if each.miss.state in states:
+                    given += 1
+                    yield each
+
+    def total(self, states: Sequence[State]) -> int:
         with self._database.reading() as connection:
-            return listed, misses.total(connection, states)
+            return misses.total(connection, states)
 
     def stored(self) -> list[Listed]:
         """The open entries, without asking each again."""

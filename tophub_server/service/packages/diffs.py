@@ -16,6 +16,7 @@ from tophub_server.core.diff import (
 from tophub_server.core.records.index import Summary
 from tophub_server.core.registry import Registry
 from tophub_server.core.targets import parse_target
+from tophub_server.service.batching import batches
 from tophub_server.service.caching import Cache
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.store import contents, differences
@@ -49,8 +50,11 @@ class Diffs:
 
     def comparison(self, old: Version, new: Version) -> Comparison:
         def asked(lost: list[Summary]) -> list[Summary]:
-            entries = self._indexes.at(old.content, [summary.line for summary in lost])
-            return asked_by_any_release(lost, entries, self._registry)
+            found = []
+            for batch in batches(lost):
+                entries = self._indexes.at(old.content, [summary.line for summary in batch])
+                found += asked_by_any_release(batch, entries, self._registry)
+            return found
 
         def make() -> Comparison:
             with self._database.reading() as connection:
@@ -72,7 +76,8 @@ class Diffs:
         compared = self.comparison(old, new)
         changes = only.apply(compared.changes)
         shown = changes[offset : None if limit is None else offset + limit]
-        return Diff(compared, self.sides(old, new, shown), len(changes))
+        sides = (each for batch in batches(shown) for each in self.sides(old, new, batch))
+        return Diff(compared, sides, len(changes))
 
 
 def _compare_differences(
