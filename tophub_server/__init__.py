@@ -3,4 +3,4 @@
 The public Python interface is `tophub_server.client` and `tophub_server.integrations`.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

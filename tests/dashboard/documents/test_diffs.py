@@ -26,7 +26,7 @@ def test_lost_keys_come_first_then_the_worst_regression_and_additions_last(api):
     document = twin(api, DIFF)
 
     assert sizes(document) == [5, 4, 3, 7, 2, 1, 8]
-    assert document["last_release"] == {"loses": 1, "gains": 1}
+    assert document["last_release"] == {"loses": 1, "gains": 1, "repairs": 0}
     expected = {"lost": [5], "slower": [4, 3], "faster": [2, 1], "changed": [4, 3, 2, 1]}
     for kind, wanted in (expected | {"added": [8], "removed": [5], "rekeyed": [7]}).items():
         assert sizes(twin(api, DIFF, kind=kind)) == wanted
@@ -71,6 +71,12 @@ def test_a_regression_leads_and_nothing_is_green(api):
 def test_a_repair_leads_and_raises_no_alarm(api):
     store(api, "team", trial(transposed(8, None)), trial())
     assert headings(api) == ["1 key repaired"]
+
+
+def test_a_removed_key_does_not_hide_behind_another_keys_repair(api):
+    of_tvm_08 = trial(["conv2d_transpose_nchw.cuda", *transposed(9)[1:]], target="cuda")
+    store(api, "team", of_tvm_08 + trial(transposed(8, None)), trial())
+    assert headings(api)[0] == "1 key that a compiler used to hit now misses"
 
 
 def test_an_upload_that_forces_malformed_keys_leads_with_five_and_counts_the_rest(api):

@@ -175,7 +175,10 @@ def plain(value: Any) -> Any:
 
 
 def fingerprint(*values: Any) -> int:
-    """A signed 64-bit hash of key values: the same in every process, and for equal values."""
+    """A signed 64-bit hash of key values: the same in every process, and for equal values.
+
+    Stored trials and drafts hold such hashes, and no rebuild renews those.
+    """
     text = msgspec.json.encode(values)
     if _MAY_NOT_BE_PLAIN.search(text):
         text = msgspec.json.encode(plain(values))
