@@ -82,7 +82,9 @@ class Workload:
         if self._multiply_adds is None:
             template, fields = self.reading.template, self.reading.fields
             self._multiply_adds = (
-                template.multiply_adds(fields) if template and self.is_operator else 0
+                template.multiply_adds(fields, self._extents)
+                if template and self.is_operator
+                else 0
             )
         return self._multiply_adds
 

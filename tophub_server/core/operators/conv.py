@@ -30,6 +30,7 @@ PER_AXIS = ("strides", "padding", "dilation", "output_padding")
 SHARED_DEFAULTS = {"strides": 1, "padding": 0, "groups": 1, "layout": None, "out_dtype": None}
 
 _EXTENT_NAMES = {axis: (f"kernel_{axis.lower()}", f"out_{axis.lower()}") for axis in "DHW"}
+_POSITIONS = ("batch", *(output for _, output in _EXTENT_NAMES.values()))
 
 
 @lru_cache(maxsize=256)
@@ -247,9 +248,12 @@ class Conv(Family):
         is_known = _is_described(layouts, fields)
         return Convolution.from_fields(fields, layouts, self.transposed) if is_known else None
 
-    def multiply_adds(self, layouts: Layouts, fields: Fields) -> int | None:
+    def multiply_adds(self, layouts: Layouts, fields: Fields, extents: Extents) -> int | None:
         """Read straight from the shapes, since lint asks it of every key."""
         data, kernel = fields["data"][1], fields["kernel"][1]
+        if extents and not self.transposed:
+            positions = prod(filter(None, map(extents.get, _POSITIONS)))
+            return int(positions * prod(data[len(layouts.data) : -1]) * prod(kernel))
         steps = _checked_steps(*map(fields.get, PER_AXIS))
         if not _is_described(layouts, fields):
             if len(steps) > 3:

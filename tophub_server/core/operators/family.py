@@ -97,8 +97,8 @@ class Family:
         """`None` if an operand is symbolic, or arranged in a way that only the template knows."""
         return None
 
-    def multiply_adds(self, layouts: Layouts, fields: Fields) -> int | None:
-        """How many the operator's definition has; `None` if the key does not show it."""
+    def multiply_adds(self, layouts: Layouts, fields: Fields, extents: Extents) -> int | None:
+        """How many the definition has, given its `extents`; `None` if the key does not show it."""
         operator = self.operator(layouts, fields)
         return prod(operator.output_shape) * operator.terms if operator else None
 
@@ -106,7 +106,7 @@ class Family:
         """About how many elements a run's largest buffer has, and how many products it makes."""
         operator = self.operator(layouts, fields)
         elements = prod(operator.output_shape) if operator else 0
-        return elements, self.multiply_adds(layouts, fields) or 0
+        return elements, self.multiply_adds(layouts, fields, self.extents(layouts, fields)) or 0
 
     def sum_length(self, layouts: Layouts, fields: Fields, output: Shape) -> int:
         """The products in one cell of `output`, or a few more if the layouts do not show it."""

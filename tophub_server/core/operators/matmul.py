@@ -98,7 +98,7 @@ class Dense(_Matmul):
         is_plain = is_static(data, weight) and len(data) == len(weight) == 2 and layouts.kernel
         return MatrixProduct.from_fields(fields) if is_plain else None
 
-    def multiply_adds(self, layouts: Layouts, fields: Fields) -> int | None:
+    def multiply_adds(self, layouts: Layouts, fields: Fields, extents: Extents) -> int | None:
         """Each row of the data meets every weight once, however the weights are packed."""
         data, weight = fields["data"][1], fields["weight"][1]
         if len(data) < 2 or not is_static(data, weight):

@@ -180,9 +180,9 @@ class Template:
         """The extents that splits divide, as far as the key shows them. Raises `Impossible`."""
         return self.operator_family.extents(self.layouts, fields)
 
-    def multiply_adds(self, fields: Fields) -> int:
+    def multiply_adds(self, fields: Fields, extents: Extents) -> int:
         """Of the definition of an operator that can exist; 0 if the key does not show it."""
         try:
-            return self.operator_family.multiply_adds(self.layouts, fields) or 0
+            return self.operator_family.multiply_adds(self.layouts, fields, extents) or 0
         except Impossible:
             return 0

@@ -1,7 +1,6 @@
 """Whether a template can use a config."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +15,7 @@ _ANNOTATIONS = frozenset(
     + [f"{index}.{axis}" for index in ("blockIdx", "threadIdx") for axis in "xyz"]
 )
 _MAX_PARTS = 64
+_REMEMBERED_KNOBS = 2048
 _Verdict = TypeVar("_Verdict")
 
 
@@ -26,13 +26,20 @@ class Fit(NamedTuple):
     """Splits that do not multiply to their axis. TVM never checks that, and uses them."""
 
 
-def remembering(judge: Callable[[Knob], _Verdict]) -> Callable[[Config], Iterator[_Verdict]]:
+def remembering(judge: Callable[[Knob], _Verdict]) -> Callable[[Config], list[_Verdict]]:
     """Judges each knob of a config, but a knob that records share only once.
 
     It goes by identity, since 2 and 2.0 are equal and only one of them is a factor.
     """
-    remembered = lru_cache(2048)(lambda _identity, knob: judge(knob))
-    return lambda config: map(remembered, map(id, config.knobs), config.knobs)
+    known: dict[int, tuple[_Verdict, Knob]] = {}
+
+    def learn(knob: Knob) -> tuple[_Verdict, Knob]:
+        if len(known) >= _REMEMBERED_KNOBS:
+            known.clear()
+        held = known[id(knob)] = judge(knob), knob  # While it is held, no other has its identity.
+        return held
+
+    return lambda config: [(known.get(id(knob)) or learn(knob))[0] for knob in config.knobs]
 
 
 class Needs:

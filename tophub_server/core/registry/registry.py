@@ -156,7 +156,8 @@ class Registry:
         """Two for each multiply-add of the operator's definition; `None` if that is not known."""
         if signature.is_opaque or self.operator_fault(signature):
             return None
-        return 2 * self.templates[signature.template].multiply_adds(dict(signature.fields)) or None
+        template, fields = self.templates[signature.template], dict(signature.fields)
+        return 2 * template.multiply_adds(fields, template.extents(fields)) or None
 
     def same_operator(self, a: Signature, b: Signature) -> bool:
         """Whether both compute the same thing, whichever templates implement them."""
