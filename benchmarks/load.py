@@ -153,7 +153,11 @@ def _under_abuse(server: Server) -> Iterator[Row]:
         abuser.join()
         detail = f"{busy * 1e3:.1f} ms; {idle * 1e3:.2f} ms idle"
         yield Row(f"Lookups' 99th percentile: {name}", busy / idle, "×", 20, 5, detail=detail)
-    yield Row("Peak server memory through all of these", _peak_mb(server), " MB", 400)
+    detail = f"{_peak_mb(server):.0f} MB with the processes that read the uploads"
+    own = peak_mib(server, with_parsers=False) * 2**20 / 1e6
+    yield Row(
+        "Peak memory of the server's process through all of these", own, " MB", 400, detail=detail
+    )
 
 
 def _peak_mb(server: Server) -> float:

@@ -64,10 +64,13 @@ def _distinct() -> Iterator[Row]:
             yield Row(measure, theirs / ours, "×", 2, 5, True, detail)
 
 
-def peak_mib(server: Server) -> float:
+def peak_mib(server: Server, with_parsers: bool = True) -> float:
     """The peaks of the server and of the processes that read its logs, added up."""
     own = psutil.Process(server.process.pid)
-    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in [own, *own.children()])
+    statuses = (
+        Path(f"/proc/{each.pid}/status").read_text()
+        for each in [own, *own.children() * with_parsers]
+    )
     return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
 
 

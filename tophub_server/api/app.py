@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager, closing
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.middleware.gzip import GZipMiddleware
 from pydantic import SecretStr
 from pydantic.json_schema import models_json_schema
 
@@ -24,6 +23,7 @@ from tophub_server.api import (
     tunings,
     validations,
 )
+from tophub_server.api.compression import compressing
 from tophub_server.api.context import Context
 from tophub_server.api.front import TOKEN_COOKIE, Front
 from tophub_server.api.lanes import Lanes, Reads
@@ -94,7 +94,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     ):
         app.include_router(module.router)
     dashboard.install(app, service, TOKEN_COOKIE)
-    app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
+    app.add_middleware(compressing)
     app.add_middleware(Reads, lanes=context.lanes)
+    app.add_middleware(lookups.Shortcut)
     app.add_middleware(Front, context=context)
     return app

@@ -14,6 +14,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tophub_server.api.context import Context
+from tophub_server.api.lanes import own_path
 from tophub_server.api.problems import problem
 from tophub_server.core.pacing import Interrupted
 from tophub_server.service.errors import Unauthorized
@@ -51,7 +52,7 @@ class Front:
         start, status, method = time.perf_counter(), 500, scope["method"]
         if method == "HEAD":
             scope, send = {**scope, "method": "GET"}, _without_body(send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = own_path(scope)
 
         async def noting_status(message: Message) -> None:
             nonlocal status

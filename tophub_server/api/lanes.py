@@ -27,7 +27,7 @@ READING_THREADS = 24
 PUBLISHING_THREADS = 16
 WRITING_THREADS = 32
 
-_NEVER_WAITS = re.compile(r"/v1/lookup|/healthz|/metrics|/static/.*")
+_NEVER_WAITS = re.compile(r"/healthz|/metrics|/static/.*")
 _POSTED_READS = ("/why", "/login")
 
 
@@ -43,6 +43,12 @@ class Lanes:
         """Reads borrow anyio's threads, so writes have what is left."""
         threads = anyio.to_thread.current_default_thread_limiter()
         threads.total_tokens = READING_THREADS + WRITING_THREADS
+
+
+def own_path(scope: Scope) -> str:
+    """Without the prefix under which a proxy shows the server."""
+    path: str = scope.get("path", "")
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 @asynccontextmanager
@@ -73,7 +79,7 @@ class Reads:
         self._app, self._places = app, lanes.reads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        path = own_path(scope)
         is_read = scope.get("method") == "GET" or path in _POSTED_READS
         if not is_read or _NEVER_WAITS.fullmatch(path):
             await self._app(scope, receive, send)

@@ -1,21 +1,24 @@
 """Lookups. They are in the path of every build, so they parse and write their JSON themselves."""
 
 import codecs
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast, get_args
 
 import msgspec
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
+from starlette.types import ASGIApp, Receive, Send
+from starlette.types import Scope as RequestScope
 from yarl import query_to_pairs
 
-from tophub_server.api import schemas
+from tophub_server.api import problems, schemas
+from tophub_server.api.compression import SMALLEST_COMPRESSED, compressing
 from tophub_server.api.context import Context
 from tophub_server.api.etags import NOT_MODIFIED, tagged
-from tophub_server.api.lanes import while_caller_waits
+from tophub_server.api.lanes import own_path, while_caller_waits
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.matching.pick import Prefer
@@ -23,23 +26,13 @@ from tophub_server.core.pacing import AT_ONCE, Errand, Interrupted, checkpoint, 
 from tophub_server.core.targets.parsing import MAX_TARGET_CHARS
 from tophub_server.service.lookups.cached import Ask, Outcome, Scope
 
-
-class _DirectRoute(APIRoute):
-    """Hands the endpoint its request. FastAPI's search for parameters costs more than a lookup."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        return self.endpoint
-
-
-router = APIRouter(
-    tags=["lookups"], responses={**documented(404), **NOT_MODIFIED}, route_class=_DirectRoute
-)
+router = APIRouter(tags=["lookups"], responses={**documented(404), **NOT_MODIFIED})
 
 _FLAGS = {"suggest": False, "same_model": False, "count": True, "missing_ok": False}
 _PREFERENCES = get_args(Prefer)
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _ON_THE_LOOP_SECONDS = 0.005
-_HEAD_START_SECONDS = 0.003
+_HEAD_START_SECONDS = 0.002
 """Lookups that mostly wait for the database do so side by side."""
 _SLICE_SECONDS = 0.01
 _NULL = msgspec.Raw(b"null")
@@ -125,6 +118,28 @@ async def look_up_many(request: Request) -> Response:
     scope = Scope(packages, batch.suggest, batch.same_model, batch.prefer, batch.missing_ok)
     outcomes = await _outcomes(request, scope, asks, batch.count)
     return tagged(request, b'{"results":[%b]}' % b",".join([o.json for o in outcomes]))
+
+
+class Shortcut:
+    """Takes lookups past FastAPI's routing and middleware, which cost more than an answer does."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        routes = cast(list[APIRoute], router.routes)
+        self._routes = {(method, r.path): r for r in routes for method in r.methods or ()}
+
+    async def __call__(self, scope: RequestScope, receive: Receive, send: Send) -> None:
+        route = self._routes.get((scope.get("method", ""), own_path(scope)))
+        if route is None:
+            await self._app(scope, receive, send)
+            return
+        scope["route"], request = route, Request(scope, receive)
+        try:
+            response = await route.endpoint(request)
+        except problems.EXPECTED as error:
+            response = await problems.respond(request, error)
+        is_long = len(response.body) >= SMALLEST_COMPRESSED
+        await (compressing(response) if is_long else response)(scope, receive, send)
 
 
 async def _outcomes(

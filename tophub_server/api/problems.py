@@ -85,7 +85,8 @@ async def respond(_: Request, error: Exception) -> Response:
     return problem(status, detail, findings, getattr(error, "headers", None))
 
 
-HANDLED = (*_STATUSES, HTTPException, RequestValidationError, OSError, Exception)
+EXPECTED = (*_STATUSES, HTTPException, RequestValidationError, OSError)
+HANDLED = (*EXPECTED, Exception)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain, islice
 from typing import TypeVar
 
 TURN_SECONDS = 0.005
@@ -100,11 +101,11 @@ def pause() -> None:
 def paced(items: Iterable[Item]) -> Iterable[Item]:
     """The items, with checkpoints between them. A few pass without one."""
     errand = _errand.get()
-    return _with_checkpoints(items, errand) if errand else items
+    return chain.from_iterable(_stretches(iter(items), errand)) if errand else items
 
 
-def _with_checkpoints(items: Iterable[Item], errand: Errand) -> Iterator[Item]:
-    for count, item in enumerate(items, 1):
-        if not count % _ITEMS_A_CHECKPOINT:
-            errand.checkpoint()
-        yield item
+def _stretches(items: Iterator[Item], errand: Errand) -> Iterator[Iterable[Item]]:
+    yield islice(items, _ITEMS_A_CHECKPOINT)
+    for first in items:
+        errand.checkpoint()
+        yield chain([first], islice(items, _ITEMS_A_CHECKPOINT - 1))
