@@ -85,7 +85,7 @@ async def respond(_: Request, error: Exception) -> Response:
     return problem(status, detail, findings, getattr(error, "headers", None))
 
 
-EXPECTED = (*_STATUSES, HTTPException, RequestValidationError, OSError)
+EXPECTED: tuple[type[Exception], ...] = (*_STATUSES, HTTPException, RequestValidationError, OSError)
 HANDLED = (*EXPECTED, Exception)
 
 
