@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import databases
 from tophub_server.client import Client, ServerError
 from tophub_server.core.errors import BadInput
 from tophub_server.core.registry import Registry, Release
@@ -285,3 +286,11 @@ def test_a_run_without_a_token_ends_before_it_searches(hub, package):
 def test_an_interpreter_that_does_not_work_is_named(client, package, python):
     with pytest.raises(BadInput, match=python):
         tune([kernel("4")], options(package, python=python), client)
+
+
+def test_a_package_of_another_format_is_refused_before_anything_is_tried(client, package):
+    client.upload(package, databases.workload() + databases.trial())
+    asked = kernel("1.0")
+    with pytest.raises(BadInput, match="holds MetaSchedule records"):
+        tune([asked], options(package), client)
+    assert client.trials(package, asked.workload, asked.target) == []

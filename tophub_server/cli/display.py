@@ -14,29 +14,44 @@ from rich.text import Text
 from tophub_server.core.terminal import printable
 
 _GAP = 2
+_LONGEST_WORD = 34
+"""Longer ones, such as the names of fused functions, may be broken."""
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """It fits the terminal and breaks no word. Into a pipe, a row stays on one line."""
+    """It fits the terminal, in columns or in blocks, whichever is shorter.
+
+    Into a pipe, a row stays on one line.
+    """
     cells = [[printable("" if cell is None else cell) for cell in row] for row in rows]
     console = Console(width=None if sys.stdout.isatty() else 1_000_000)
-    widths = _widths(list(zip(headers, *cells, strict=True)), console.width)
-    with console.capture() as captured:
-        console.print(_side_by_side(headers, cells, widths) if widths else _stacked(headers, cells))
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def _widths(columns: Sequence[Sequence[str]], room: int) -> list[int] | None:
-    """From each column's longest word on, the narrowest grow first. `None` if words would break."""
+    columns = list(zip(headers, *cells, strict=True))
     wanted = [max(1, *map(cell_len, column)) for column in columns]
-    widths = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
-    spare = room - sum(widths) - _GAP * (len(columns) - 1)
-    if spare >= sum(wanted) - sum(widths):
+    widths = _widths(columns, wanted, console.width - _GAP * (len(columns) - 1))
+    tables = [_side_by_side(headers, cells, widths)] if widths else []
+    tables += [_stacked(headers, cells)] if widths != wanted else []
+    shown = min((_lines(console, table) for table in tables), key=len)
+    print("\n".join(line.rstrip() for line in shown))
+
+
+def _lines(console: Console, table: Table) -> list[str]:
+    with console.capture() as captured:
+        console.print(table)
+    return captured.get().splitlines()
+
+
+def _widths(columns: Sequence[Sequence[str]], wanted: list[int], room: int) -> list[int] | None:
+    """From each column's longest word on, the fullest grow first. `None` if words would break."""
+    if sum(wanted) <= room:
         return wanted
-    for _ in range(spare):
+    texts = [" ".join(column) for column in columns]
+    widths = [min(max(map(cell_len, text.split()), default=1), _LONGEST_WORD) for text in texts]
+    if sum(widths) > room:
+        return None
+    for _ in range(room - sum(widths)):
         growing = (n for n, width in enumerate(widths) if width < wanted[n])
-        widths[min(growing, key=widths.__getitem__)] += 1
-    return widths if spare >= 0 else None
+        widths[max(growing, key=lambda n: len(texts[n]) / widths[n])] += 1
+    return widths
 
 
 def _side_by_side(headers: Sequence[str], cells: list[list[str]], widths: list[int]) -> Table:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tophub_server.client import Client
+from tophub_server.client import Client, ServerError
+from tophub_server.core.errors import BadInput
 from tophub_server.core.records.hashed import is_hashed
+from tophub_server.core.records.traits import traits_of
 from tophub_server.core.tuned import Skipped, Tuned
 from tophub_server.formats.meta_schedule import META_SCHEDULE
 from tophub_server.tuning.contest import Contest, Tools
@@ -44,6 +46,8 @@ def tune(
             Ledger(client, options.package),
         )
         contests, skipped = _sort_out(kernels, options, tools)
+        if contests:
+            _require_format(contests[0].kernel, options.package, client)
         claims = Claims(client, (contest.kernel for contest in contests))
         stack.callback(claims.release)
         stack.callback(tools.ledger.flush)
@@ -104,6 +108,21 @@ def _sort_out(
         else:
             skipped.append(Skipped(kernel.name, place))
     return contests, skipped
+
+
+def _require_format(kernel: Kernel, package: str, client: Client) -> None:
+    """The upload would be refused, but only once all the tuning is done."""
+    try:
+        held = traits_of(client.version(package)["format"])
+    except ServerError as error:
+        if error.status != 404:
+            raise
+        return
+    if held is not (made := traits_of(kernel.workload[0])):
+        raise BadInput(
+            f"{package} holds {held.title} records, and this run would make {made.title} ones; "
+            "name another package"
+        )
 
 
 def _obstacle(kernel: Kernel, options: Options) -> str | None:

@@ -64,6 +64,10 @@ PLAIN = 8 * 8 * 8 * 4 * 9
             ("conv.meta_schedule", *tensors((1, 8, 8, 4), (3, 3, 4, 8)), *WINDOW, 1, "NHWC", ""),
             PLAIN,
         ),
+        (
+            ("conv.meta_schedule", *tensors((1, 8, 8, 4), (8, 4, 3, 3)), *WINDOW, 1, "NHWC", ""),
+            PLAIN,
+        ),
         (cpu.key(cpu.DEPTHWISE), 8 * 8 * 4 * 9),
         (cpu.key(cpu.TRANSPOSED), PLAIN),
         (cpu.key(cpu.DENSE), 8 * 20 * 24),

@@ -4,7 +4,7 @@ import typer
 
 from tophub_server.cli import remote
 from tophub_server.cli.display import moment, print_table
-from tophub_server.cli.findings import print_findings
+from tophub_server.cli.findings import counted, print_findings
 from tophub_server.cli.options import Json, Package
 from tophub_server.cli.output import ANSWER_IS_NO, note, print_json, print_result, say
 from tophub_server.client import ServerError
@@ -62,7 +62,9 @@ def promote(
     if not as_json:
         print_findings(version["findings"])
     outcome = "Published" if version["new"] else "Nothing in the draft improves on"
-    text = f"{outcome} {package}@{version['version']}, with {version['records']:,} records."
+    text = (
+        f"{outcome} {package}@{version['version']}, with {counted(version['records'], 'record')}."
+    )
     print_result(as_json, version, text)
 
 

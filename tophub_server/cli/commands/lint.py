@@ -4,7 +4,7 @@ from pathlib import Path
 import typer
 
 from tophub_server.cli import remote
-from tophub_server.cli.findings import print_grouped, tally
+from tophub_server.cli.findings import counted, print_grouped, tally
 from tophub_server.cli.options import ForTvm, Json, Source, Templates
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, print_json, say
 from tophub_server.cli.sources import FileSource, open_source
@@ -25,7 +25,7 @@ def lint(
         print_json({"findings": [finding.to_json() for finding in findings]})
     else:
         print_grouped(findings)
-        say(f"{source}: {count:,} records for TVM {release}; {tally(findings)}.")
+        say(f"{source}: {counted(count, 'record')} for TVM {release}; {tally(findings)}.")
     if has_error(findings):
         raise typer.Exit(ANSWER_IS_NO)
 

@@ -6,6 +6,7 @@ import typer
 
 from tophub_server.cli import remote
 from tophub_server.cli.display import print_table
+from tophub_server.cli.findings import counted
 from tophub_server.cli.options import Json
 from tophub_server.cli.output import note, print_json, say, write_whole
 from tophub_server.client import Client
@@ -31,7 +32,7 @@ def misses(
     if tasks:
         made = [task for miss in wanted if (task := _task(client, miss))]
         write_whole(tasks, (json.dumps(task).encode() + b"\n" for task in made))
-        note(f"Wrote {len(made):,} tasks to {tasks}.")
+        note(f"Wrote {counted(len(made), 'task')} to {tasks}.")
         if left := len(wanted) - len(made):
             note(f"{left:,} are known by a hash alone. A function is sent and read with a token.")
     if as_json:

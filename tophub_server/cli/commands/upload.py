@@ -9,7 +9,7 @@ import typer
 
 from tophub_server.cli import remote
 from tophub_server.cli.display import progress_bar
-from tophub_server.cli.findings import print_findings
+from tophub_server.cli.findings import counted, print_findings
 from tophub_server.cli.options import Json
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, note, print_json, say
 from tophub_server.client import ServerError
@@ -121,4 +121,6 @@ def upload(
         say(f"Added to {source}. Review it, then run `tophub draft promote {package} {draft}`.")
     elif not as_json:
         outcome = "Published" if answer["new"] else "Nothing in the log improves on"
-        say(f"{outcome} {package}@{answer['version']}, with {answer['records']:,} records.")
+        say(
+            f"{outcome} {package}@{answer['version']}, with {counted(answer['records'], 'record')}."
+        )

@@ -253,5 +253,9 @@ def _time(verdict: Verdict) -> str:
     if tuned is None:
         return ""
     others = {name: verdict.metrics.get(f"{name}_time_s") for name in ("unscheduled", "default")}
-    beside = ", ".join(f"{name} {time * 1000:,.2f}" for name, time in others.items() if time)
-    return f"{tuned * 1000:,.2f} ms" + (f" ({beside})" if beside else "")
+    beside = ", ".join(f"{name} {_milliseconds(time)}" for name, time in others.items() if time)
+    return f"{_milliseconds(tuned)} ms" + (f" ({beside})" if beside else "")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.2f}" if seconds >= 1e-4 else f"{seconds * 1000:.2g}"

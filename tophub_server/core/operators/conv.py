@@ -1,5 +1,6 @@
 """Convolutions over one to three spatial axes: plain, grouped and depthwise."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, prod
@@ -258,10 +259,9 @@ class Conv(Family):
         if not _is_described(layouts, fields):
             if len(steps) > 3:
                 return None
-            # The usual layouts are believed only if the shapes agree with them.
-            layouts = usual_layouts(len(steps), fields["layout"], self.transposed, layouts.grouping)
-            if not self.extents(layouts, fields):
+            if (likely := self._likely_layouts(layouts, fields, len(steps))) is None:
                 return None
+            layouts = likely
         place = layouts.data.index
         is_packed = len(kernel) > len(data) == len(layouts.data)
         if is_packed and kernel[1] * fields["groups"] != data[place("C")]:
@@ -271,6 +271,15 @@ class Conv(Family):
             size, taps = data[in_data], kernel[in_kernel]
             count *= size if self.transposed else _output_extent(size, taps, steps[number], False)
         return count
+
+    def _likely_layouts(self, layouts: Layouts, fields: Fields, rank: int) -> Layouts | None:
+        """The kernel that is usual with the data, or else a model's own, if the shapes agree."""
+        usual = usual_layouts(rank, fields["layout"], self.transposed, layouts.grouping)
+        as_in_onnx = usual_layouts(rank, "", self.transposed).kernel
+        with suppress(Impossible):
+            return usual if self.extents(usual, fields) else None
+        other = replace(usual, kernel=as_in_onnx)
+        return other if self.extents(other, fields) else None
 
     def run_size(self, layouts: Layouts, fields: Fields) -> tuple[int, int]:
         """Small tensors can still ask for a vast run, through padding or strides."""
