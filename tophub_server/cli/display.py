@@ -14,7 +14,7 @@ from rich.text import Text
 from tophub_server.core.terminal import printable
 
 _GAP = 2
-_LONGEST_WORD = 34
+_LONGEST_WORD = 24
 """Longer ones, such as the names of fused functions, may be broken."""
 
 
@@ -45,9 +45,11 @@ def _widths(columns: Sequence[Sequence[str]], wanted: list[int], room: int) -> l
     if sum(wanted) <= room:
         return wanted
     texts = [" ".join(column) for column in columns]
-    widths = [min(max(map(cell_len, text.split()), default=1), _LONGEST_WORD) for text in texts]
-    if sum(widths) > room:
-        return None
+    widths = [max(map(cell_len, text.split()), default=1) for text in texts]
+    if (excess := sum(widths) - room) > 0:
+        widest = widths.index(max(widths))
+        widths[widest] -= excess
+        return widths if widths[widest] >= _LONGEST_WORD else None
     for _ in range(room - sum(widths)):
         growing = (n for n, width in enumerate(widths) if width < wanted[n])
         widths[max(growing, key=lambda n: len(texts[n]) / widths[n])] += 1
