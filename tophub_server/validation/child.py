@@ -3,7 +3,7 @@
 import importlib
 import pickle
 import traceback
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 
@@ -23,9 +23,14 @@ def main() -> None:
     for request in channel.requests():
         # Requests come from our own parent. Replies, which follow a stranger's kernel, are JSON.
         engine, case = pickle.loads(request)
-        # NumPy's numbers become Python's, and NaN, which JSON lacks, becomes null.
-        text = msgspec.json.encode(judge(engine, case), enc_hook=lambda value: value.tolist())
+        # NaN, which JSON lacks, becomes null.
+        text = msgspec.json.encode(judge(engine, case), enc_hook=_as_python)
         channel.answer(msgspec.json.decode(text))
+
+
+def _as_python(value: Any) -> Any:
+    """TVM has a string of its own, and NumPy its numbers."""
+    return "".join(value) if isinstance(value, str) else value.tolist()
 
 
 def judge(engine: str, case: Case) -> Verdict:

@@ -45,6 +45,12 @@ def test_people_get_a_table_and_on_request_the_listing(log):
     assert result.stdout.endswith("1 correct, 1 unsupported.\n")
 
 
+def test_a_listing_that_tvm_wrote_comes_back_from_the_child(tmp_path):
+    (tmp_path / "cpu.log").write_bytes(cpu_line())
+    result = tophub("validate", tmp_path / "cpu.log", "--listing")
+    assert (result.returncode, "T.prim_func" in result.stdout) == (0, True), result.stdout
+
+
 def test_a_stored_version_is_validated_here(server):
     server.upload("validate-here", vta_line()).raise_for_status()
     result = server.cli("validate", "validate-here@v0.01", "--json")
