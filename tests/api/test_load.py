@@ -25,6 +25,7 @@ from tophub_server.service import eligibility
 from tophub_server.service.lookups.cached import Ask, Lookups, Scope
 from tophub_server.service.packages import channel
 from tophub_server.service.packages.preloading import Preloader
+from tophub_server.service.publishing.drafts import Drafts
 from tophub_server.service.settings import Settings
 from tophub_server.store.database import MAX_CONNECTIONS
 
@@ -101,6 +102,24 @@ def test_lookups_health_and_uploads_go_on_while_every_reader_is_busy(live, makin
         making.go_on.set()
         assert set(map(read, waiting)) == {layers(50)}
     assert making.begun == 1
+
+
+def test_lookups_that_wait_for_a_large_draft_leave_room_for_others(live, monkeypatch):
+    live.upload("p", layers(3))
+    live.post("p/drafts/large", trial(transposed(4)))
+    begun, go_on, real = threading.Event(), threading.Event(), Drafts._preview
+    held_up = lambda *given: (begun.set(), go_on.wait(), real(*given))[-1]  # noqa: E731
+    monkeypatch.setattr(Drafts, "_preview", held_up)
+    query = {"target": TARGET, "workload": transposed(4)}
+    message = load.request("/v1/lookup", {"package": "p@draft:large", "queries": [query]})
+    with ExitStack() as stack:
+        stack.callback(go_on.set)
+        waiting = [stack.enter_context(load.send(live.port, message)) for _ in range(20)]
+        assert begun.wait(60)
+        assert live.get("/healthz").json()["status"] == "ok"
+        assert live.lookup("p", TARGET, transposed(99))["status"] == "miss"
+        go_on.set()
+        assert all(b'"status":"hit"' in read(connection) for connection in waiting)
 
 
 def test_a_channel_is_given_up_when_all_its_callers_have_gone(live, making):

@@ -81,7 +81,9 @@ class Front:
             if size > _SHORT_BODY_BYTES and not is_trusted:
                 access, secret = self._context.service.access, _secret(Headers(scope=scope))
                 try:
-                    is_trusted = bool(await run_in_threadpool(access.caller, secret))
+                    is_trusted = bool(
+                        access.known(secret) or await run_in_threadpool(access.caller, secret)
+                    )
                 except Unauthorized as error:
                     raise HTTPException(401, str(error)) from None
             return message

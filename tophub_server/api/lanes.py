@@ -3,7 +3,8 @@
 | Lane | Requests |
 |---|---|
 | The event loop | Lookups that are answered from memory |
-| `prompt` | `/healthz`, and the start of every other lookup |
+| `prompt` | The start of every other lookup |
+| `health` | `/healthz` |
 | `reads` | All other reads, and the rest of a long lookup. They run in turns, one at a time |
 | `publishers` | Uploads and imports |
 | anyio's own | Other writes |
@@ -24,7 +25,7 @@ from tophub_server.core.pacing import Errand, Turns, running_as
 
 PROMPT_THREADS = 8
 READING_THREADS = 24
-PUBLISHING_THREADS = 16
+PUBLISHING_THREADS = 32
 WRITING_THREADS = 32
 
 _NEVER_WAITS = re.compile(r"/healthz|/metrics|/static/.*")
@@ -35,6 +36,7 @@ class Lanes:
     def __init__(self) -> None:
         self.prompt = anyio.CapacityLimiter(PROMPT_THREADS)
         self.prompt_turns = Turns()
+        self.health = anyio.CapacityLimiter(2)
         self.reads = asyncio.Semaphore(READING_THREADS)
         self.publishers = anyio.CapacityLimiter(PUBLISHING_THREADS)
 

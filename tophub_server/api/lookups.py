@@ -34,6 +34,8 @@ _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 _ON_THE_LOOP_SECONDS = 0.005
 _HEAD_START_SECONDS = 0.002
 """Lookups that mostly wait for the database do so side by side."""
+_PATIENCE_SECONDS = 0.5
+"""One that waits longer, as for a large draft, must leave its thread to others."""
 _SLICE_SECONDS = 0.01
 _NULL = msgspec.Raw(b"null")
 
@@ -152,7 +154,8 @@ async def _outcomes(
     with running_as(AT_ONCE), suppress(Interrupted):
         answer(_ON_THE_LOOP_SECONDS)
     if len(outcomes) < len(asks):
-        with running_as(Errand(context.lanes.prompt_turns, _HEAD_START_SECONDS)):
+        errand = Errand(context.lanes.prompt_turns, _HEAD_START_SECONDS, _PATIENCE_SECONDS)
+        with running_as(errand), suppress(Interrupted):
             await run_sync(answer, _SLICE_SECONDS, limiter=context.lanes.prompt)
     if len(outcomes) < len(asks):
         async with while_caller_waits(request.receive) as (errand, _):

@@ -4,6 +4,7 @@ Work whose length follows stored data or a request's size calls `checkpoint` as 
 does is up to whoever started the work. By default it does nothing.
 """
 
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -46,16 +47,19 @@ _LONG_WORK = Turns()
 class Errand:
     """One piece of work that may be long."""
 
-    def __init__(self, turns: Turns = _LONG_WORK, head_start: float = 0.0) -> None:
-        """It needs no turn for the first `head_start` seconds."""
-        self.is_wanted = True
-        self._turns, self._due = turns, time.monotonic() + head_start
+    def __init__(
+        self, turns: Turns = _LONG_WORK, head_start: float = 0.0, limit: float = math.inf
+    ) -> None:
+        """It needs no turn for the first `head_start` seconds, and is interrupted after `limit`."""
+        self.is_wanted, now = True, time.monotonic()
+        self._turns, self._due, self._end = turns, now + head_start, now + limit
         self._turn: threading.Event | None = None
 
     def checkpoint(self) -> None:
-        if not self.is_wanted:
+        now = time.monotonic()
+        if now >= self._end or not self.is_wanted:
             raise Interrupted
-        if time.monotonic() >= self._due:
+        if now >= self._due:
             self.pause()
             self._turn = self._turns.take()
             self._due = time.monotonic() + TURN_SECONDS
@@ -67,9 +71,8 @@ class Errand:
         self._due = 0.0
 
 
-AT_ONCE = Errand()
+AT_ONCE = Errand(limit=0)
 """For work that may neither wait nor take long: its first checkpoint interrupts it."""
-AT_ONCE.is_wanted = False
 
 _errand: ContextVar[Errand | None] = ContextVar("errand", default=None)
 

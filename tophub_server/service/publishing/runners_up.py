@@ -54,12 +54,11 @@ class RunnersUp:
         standings |= {log_id: "published" for log_id, number in made if number in in_force}
         with TempList() as file:
             joined = Logs(file)
-            stored = groupby(
-                logs.chunks_of_each(self.database, [log.id for log in kept]), itemgetter(0)
-            )
-            for log, (_, chunks) in zip(kept, stored, strict=True):
-                joined.add((chunk for _, chunk in chunks), log.model, log.size)
-            of_each = [standings.get(log.id, "unused") for log in kept]
+            by_id, of_each = {log.id: log for log in kept}, []
+            stored = logs.chunks_of_each(self.database, list(by_id))
+            for log_id, chunks in groupby(stored, itemgetter(0)):
+                joined.add((chunk for _, chunk in chunks), by_id[log_id].model, by_id[log_id].size)
+                of_each.append(standings.get(log_id, "unused"))
             return self.parser.run(joined.size, _cheapest, joined, of_each, set(wanted), barred)
 
 
