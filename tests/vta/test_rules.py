@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.vta import PYNQ_4X8, TINY, answers, conv, dense, recorded, transposed
+from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Config, Knob
 from tophub_server.core.targets import parse_target
 from tophub_server.vta.rules import check, default_faults
@@ -67,7 +68,7 @@ def on(case, model):
 
 def with_field(case, name, value):
     fields = tuple((field, value if field == name else old) for field, old in case.signature.fields)
-    return replace(case, signature=replace(case.signature, fields=fields))
+    return replace(case, signature=case.signature.with_fields(fields))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,7 @@ def test_without_a_description_of_the_hardware_only_what_holds_everywhere_is_a_f
 
 def test_another_template_has_no_faults_and_no_suggestion():
     case = transposed(1, 1, 4, 4, 2, 1)
-    other = replace(case.signature, template="conv2d_transpose_nchw.cuda")
+    other = Signature("conv2d_transpose_nchw.cuda", case.signature.family, case.signature.fields)
 
     assert default_faults(other, case.target) == []
     assert suggest(other, case.target) is None

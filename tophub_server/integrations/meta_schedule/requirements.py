@@ -3,7 +3,6 @@
 import tvm
 
 from tophub_server.client import TopHubError
-from tophub_server.core.records.hashed import release_of
 
 _ADVICE = "run pip install 'apache-tvm>=0.27,<0.28' 'apache-tvm-ffi==0.1.14.post0'"
 
@@ -13,7 +12,7 @@ class UnsupportedTVM(ImportError, TopHubError):
 
 
 def _check() -> None:
-    if release_of(tvm.__version__) != (0, 27):
+    if not tvm.__version__.startswith("0.27."):
         raise UnsupportedTVM(
             f"the MetaSchedule integration needs TVM 0.27, and this is {tvm.__version__}; {_ADVICE}"
         )
