@@ -56,6 +56,7 @@ def _compared(name: str, files: list[Path]) -> Row:
         ours / theirs,
         "×",
         must=5,
+        goal=10,
         higher_is_better=True,
         detail=f"{ours:,.0f} and {theirs:,.0f} records a CPU second, best of {REPEATS}",
     )
