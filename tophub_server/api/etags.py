@@ -17,9 +17,9 @@ NOT_MODIFIED: dict[int | str, dict[str, Any]] = {
 }
 
 
-def etag_of(body: bytes) -> str:
-    # Weak, since the body may be sent gzipped.
-    return f'W/"{hashlib.sha256(body).hexdigest()[:32]}"'
+def etag_of(sha256: str) -> str:
+    """From the body's hash. It is weak, since the body may be sent gzipped."""
+    return f'W/"{sha256[:32]}"'
 
 
 def is_current(request: Request, etag: str) -> bool:
@@ -27,11 +27,11 @@ def is_current(request: Request, etag: str) -> bool:
     return held is not None and (held == "*" or etag.removeprefix("W/") in held)
 
 
-def tagged(request: Request, body: bytes, media_type: str = "application/json") -> Response:
-    etag = etag_of(body)
+def tagged(request: Request, body: bytes) -> Response:
+    etag = etag_of(hashlib.sha256(body).hexdigest())
     if is_current(request, etag):
         return Response(None, 304, {"etag": etag})
-    return Response(body, 200, {"etag": etag}, media_type)
+    return Response(body, 200, {"etag": etag}, "application/json")
 
 
 def tagged_list(
@@ -51,7 +51,7 @@ def tagged_list(
         for piece in pieces():
             file.write(piece)
             digest.update(piece)
-        headers = {"etag": f'W/"{digest.hexdigest()[:32]}"'}
+        headers = {"etag": etag_of(digest.hexdigest())}
         if is_current(request, headers["etag"]):
             return Response(None, 304, headers)
         headers["content-length"] = str(file.tell())

@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from tophub_server.api import schemas
 from tophub_server.api.context import PackageName, Served, VersionName
-from tophub_server.api.etags import NOT_MODIFIED, is_current
+from tophub_server.api.etags import NOT_MODIFIED, etag_of, is_current
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput
 from tophub_server.core.registry import Release, parse_release
@@ -54,7 +54,7 @@ def get_log(
     if for_tvm is not None:
         file = served.service.channel.for_release(found, parse_release(for_tvm))
         return _channel_response(request, file, found)
-    return _download(request, served.service.downloads.stored(found), found.sha256, found)
+    return _download(request, served.service.downloads.stored(found), f'W/"{found.sha256}"', found)
 
 
 def _with_team(
@@ -70,15 +70,15 @@ def _with_team(
 
 
 def _channel_response(request: Request, file: ChannelFile, version: Version) -> Response:
-    response = _download(request, file.chunks(), file.sha256[:32], version)
+    response = _download(request, file.chunks(), etag_of(file.sha256), version)
     if response.status_code == 200:
         response.headers["content-length"] = str(file.size)
     return response
 
 
-def _download(request: Request, chunks: Iterator[bytes], tag: str, version: Version) -> Response:
-    headers = {"x-tophub-version": str(version), "etag": f'W/"{tag}"', **_NO_SNIFFING}
-    if is_current(request, headers["etag"]):
+def _download(request: Request, chunks: Iterator[bytes], etag: str, version: Version) -> Response:
+    headers = {"x-tophub-version": str(version), "etag": etag, **_NO_SNIFFING}
+    if is_current(request, etag):
         return Response(None, 304, headers)
     return StreamingResponse(chunks, 200, headers, _TEXT)
 

@@ -101,8 +101,7 @@ class Record:
     @property
     def cost(self) -> float:
         """Mean seconds; infinite for a failed trial."""
-        costs = self.costs
-        return math.inf if self.error_no or not costs else sum(costs) / len(costs)
+        return math.inf if self.failed else mean_cost(self.costs)
 
     @property
     def digest(self) -> bytes:

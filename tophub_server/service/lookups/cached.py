@@ -133,7 +133,7 @@ class Lookups:
         # A hash may be asked without its format's name, so each format reads the workload anew.
         query, *others = [self._query(scope, ask, name, layers) for name in sources.formats]
         result = self._answerer.result(query, layers, scope.suggest)
-        for other in others:
+        for other in [other for other in others if other != query]:
             answered = other, self._answerer.result(other, layers, scope.suggest)
             query, result = min((query, result), answered, key=_found_first)
         result.findings.extend(sources.findings)
