@@ -15,9 +15,9 @@ from tvm.s_tir.meta_schedule.database import MemoryDatabase, TuningRecord
 from benchmarks.harness import Row
 from tests.support.servers import Server
 from tophub_server.client import Client
+from tophub_server.compiler import preparing, running, targets
+from tophub_server.compiler import rules as suggest
 from tophub_server.integrations.meta_schedule import Database, compile_model, wire
-from tophub_server.integrations.meta_schedule.pipeline import preparing, running, targets
-from tophub_server.kernels import suggest
 
 TRIALS = 30
 WORTH_KEEPING = 1.2

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import DATA, LEGACY_PYTHON, Row, seconds
-from tophub_server.core.matching.suggest.cpu import adapt
+from tophub_server.autotvm.defaults.cpu import adapt
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
@@ -78,7 +78,7 @@ def _ask(peer: subprocess.Popen[bytes], line: bytes) -> float:
 def _our_timer(record: Record) -> Callable[[], float]:
     import tvm
 
-    from tophub_server.kernels.cpu import render
+    from tophub_server.autotvm.cpu import render
     from tophub_server.validation.engines.cpu.compiler import build
 
     function = render(BUILTIN.signature(record.key), record.config).function

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import DATA, Row, seconds
-from tophub_server.core.matching.suggest.cuda import adapt
+from tophub_server.autotvm.defaults.cuda import adapt
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target

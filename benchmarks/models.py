@@ -73,7 +73,7 @@ def _time_model(folder: Path, name: str) -> tuple[float, float, float]:
     import tvm
 
     from benchmarks.model_zoo import inputs
-    from tophub_server.integrations.meta_schedule.pipeline.running import Run, max_error
+    from tophub_server.compiler.running import Run, max_error
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(os.environ["TVM_NUM_THREADS"])

@@ -23,9 +23,9 @@ from benchmarks import model_zoo
 from benchmarks.harness import Row
 from tests.support.servers import Server
 from tophub_server.client import Client
+from tophub_server.compiler import running, targets, traces
+from tophub_server.compiler.frontend import loading
 from tophub_server.integrations.meta_schedule import Database, compile_model
-from tophub_server.integrations.meta_schedule.pipeline import loading, running, targets
-from tophub_server.kernels import traces
 from tophub_server.tuning.functions import asking, builds
 from tophub_server.tuning.functions.tuner import FunctionTuner
 from tophub_server.tuning.incumbents import incumbent

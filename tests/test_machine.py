@@ -2,7 +2,7 @@
 
 import pytest
 
-from tophub_server import machine
+from tophub_server.execution import machine
 from tophub_server.validation.runner import Runner
 
 GIB = 1 << 30

@@ -14,7 +14,7 @@ from benchmarks.model_zoo import Graph, inputs
 from tests.support.operators import Case, op
 from tests.support.servers import clean_environment, tophub
 from tophub_server import cli
-from tophub_server.integrations.meta_schedule.pipeline import vector_math
+from tophub_server.compiler.passes import vector_math
 
 RUN_WITH_TVM_ALONE = """
 import sys, numpy, tvm

@@ -1,9 +1,9 @@
 """Small CPU records, and their verdicts from the engine in this process."""
 
+from tophub_server.autotvm.cpu import render
 from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
-from tophub_server.kernels.cpu import render
 from tophub_server.validation.case import Case, Options
 from tophub_server.validation.engines import cpu
 

@@ -4,9 +4,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tophub_server.autotvm.port.layers import fused_functions, layer
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.signatures import Tensor
-from tophub_server.kernels.port.layers import fused_functions, layer
 from tophub_server.validation.compare import seeded_inputs
 from tophub_server.validation.references import convolve
 

@@ -5,7 +5,7 @@ from itertools import count
 
 import tvm_ffi
 
-from tophub_server.kernels.cuda.program import nodes
+from tophub_server.autotvm.cuda.program import nodes
 
 
 def mutants(program, kind, change):

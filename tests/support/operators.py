@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tophub_server.integrations.meta_schedule.pipeline import stock
+from tophub_server.compiler import stock
 
 op, nn = relax.op, relax.op.nn
 CHANNELS = (1, 2, 3, 7, 16, 17, 24, 34, 37, 64)

@@ -8,8 +8,8 @@ import tvm
 from tvm import te, topi
 
 from tests.support.tuning import GPU
-from tophub_server.integrations.meta_schedule.pipeline import stock, targets
-from tophub_server.kernels import suggest, traces
+from tophub_server.compiler import rules as suggest
+from tophub_server.compiler import stock, targets, traces
 from tophub_server.tuning.child.tuner import Refusal
 from tophub_server.tuning.functions import evolution
 from tophub_server.tuning.functions.asking import kernel_of

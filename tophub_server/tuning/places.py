@@ -9,7 +9,7 @@ from tophub_server.core.targets import UNKNOWN_MODEL, Target, parse_asked_target
 from tophub_server.core.targets.cpus import cpu_of
 from tophub_server.core.targets.devices import device_of
 from tophub_server.core.targets.gpu_limits import plain_model
-from tophub_server.machine import core_count
+from tophub_server.execution.machine import core_count
 from tophub_server.tuning.values import Options
 from tophub_server.tuning.workshop import Failed, Workshop
 from tophub_server.validation.case import rpc_address

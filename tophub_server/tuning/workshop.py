@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from tophub_server.core.errors import BadInput
-from tophub_server.machine import child_count, child_memory_mib, core_count
+from tophub_server.execution.machine import child_count, child_memory_mib, core_count
+from tophub_server.execution.process import Child, ChildLost, Limits, clean_environment
 from tophub_server.tuning import child
 from tophub_server.tuning.values import Options
-from tophub_server.validation.process import Child, ChildLost, Limits, clean_environment
 
 TUNERS = {
     "current": "tophub_server.tuning.functions.tuner:FunctionTuner",

@@ -15,10 +15,8 @@ from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN, Registry
 from tophub_server.core.verdicts import FAULTS, RULES_VERSION, Verdict
-from tophub_server.machine import child_count, child_memory_mib, core_count
-from tophub_server.validation.case import Options
-from tophub_server.validation.journal import Journal, circumstances
-from tophub_server.validation.process import (
+from tophub_server.execution.machine import child_count, child_memory_mib, core_count
+from tophub_server.execution.process import (
     Child,
     ChildLost,
     Limits,
@@ -26,6 +24,8 @@ from tophub_server.validation.process import (
     TimedOut,
     clean_environment,
 )
+from tophub_server.validation.case import Options
+from tophub_server.validation.journal import Journal, circumstances
 from tophub_server.validation.triage import Work, prepare, remarks
 
 DEFAULT_TIMEOUT = 300.0

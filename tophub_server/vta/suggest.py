@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import product
 from operator import truediv
 
-from tophub_server.core.matching.suggest import Suggestion
+from tophub_server.autotvm.defaults import Suggestion
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.targets import Target
 from tophub_server.vta.faults import Fault

@@ -9,9 +9,9 @@ from tvm.s_tir import meta_schedule as ms
 
 from benchmarks import model_zoo
 from tests.support.servers import tophub
+from tophub_server.autotvm.port.layers import fused_functions
 from tophub_server.formats import log
 from tophub_server.formats.text import MAX_LINE_BYTES
-from tophub_server.kernels.port.layers import fused_functions
 
 TARGET = tvm.target.Target("llvm")
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support import cuda
 from tests.support.trials import codes
 from tests.support.validating import log_line
-from tophub_server.core.matching.suggest.cuda import adapt
+from tophub_server.autotvm.defaults.cuda import adapt
 from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, Release
 from tophub_server.core.targets import parse_target
 from tophub_server.service.checks import gate, lint

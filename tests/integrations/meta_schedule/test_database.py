@@ -18,9 +18,9 @@ from tests.support.meta_schedule import (
 )
 from tests.support.servers import Server, free_port
 from tests.support.tuning import CPU, GPU, draw, record_of
+from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
 from tophub_server.integrations.meta_schedule import Database, MissingSchedule, question, wire
-from tophub_server.kernels.port.layers import layer
 
 
 def test_the_best_trial_reaches_another_database_without_a_flush(connect, module, schedules):

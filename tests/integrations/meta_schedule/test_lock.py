@@ -6,11 +6,11 @@ from tvm.s_tir import meta_schedule as ms
 from tests.support.meta_schedule import FUSED, LAYER, increment, same, x86_line
 from tests.support.servers import free_port
 from tests.support.tuning import CPU, draw, record_of
+from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
+from tophub_server.compiler.rules import config_of
+from tophub_server.compiler.rules.cpu.tiles import TileSpace
 from tophub_server.integrations.meta_schedule import Database, LockError, MissingSchedule
-from tophub_server.kernels.port.layers import layer
-from tophub_server.kernels.suggest import config_of
-from tophub_server.kernels.suggest.tiles import TileSpace
 
 
 @pytest.fixture

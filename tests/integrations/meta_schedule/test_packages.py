@@ -10,9 +10,9 @@ from tvm.s_tir import meta_schedule as ms
 from tests.support.layers import assert_computes, conv, function_of
 from tests.support.meta_schedule import FUSED, LAYER, increment, reasons, same
 from tests.support.tuning import CPU, draw, record_of
+from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
 from tophub_server.integrations.meta_schedule import Database, MissingSchedule, wire
-from tophub_server.kernels.port.layers import layer
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from tvm.s_tir import meta_schedule as ms
 from tests.support.layers import assert_computes, conv, function_of, operator_function
 from tests.support.meta_schedule import FUSED, LAYER, increment, reasons, same, x86_line
 from tests.support.tuning import CPU, record_of
+from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
+from tophub_server.compiler.rules import config_of, spaces
 from tophub_server.integrations.meta_schedule import Database, MissingSchedule
-from tophub_server.kernels.port.layers import layer
-from tophub_server.kernels.suggest import config_of, spaces
 
 ZEN = tvm.target.Target({"kind": "llvm", "mcpu": "znver3", "num-cores": 2})
 HASWELL = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 2})

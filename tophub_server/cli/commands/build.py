@@ -16,7 +16,7 @@ from tophub_server.cli.options import Json
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, note, print_json, say, write_whole
 from tophub_server.client import Client, TopHubError, Unreachable
 from tophub_server.core.errors import BadInput
-from tophub_server.machine import core_count
+from tophub_server.execution.machine import core_count
 
 _STATUSES = {"hit": "tuned", "ported": "ported", "suggested": "suggested", "miss": "unscheduled"}
 _MOST_THREADS = 4096
@@ -61,7 +61,8 @@ def build(
     """A kernel without a tuned record gets a schedule from rules, so no server is needed. With
     --run, exits 1 if the output differs by more than rounding."""
     # TVM is an optional extra, which --help does without.
-    from tophub_server.integrations.meta_schedule.pipeline import loading, running, targets
+    from tophub_server.compiler import running, targets
+    from tophub_server.compiler.frontend import loading
 
     shapes, tvm_target = loading.parse_shapes(shape or ()), targets.resolve(target, threads)
     device = targets.device_here(tvm_target) if run else None
@@ -113,7 +114,7 @@ def _database(packages: list[str]) -> Any:
 
 
 def _compile(path: Path, module: Any, target: Any, database: Any, progress: Any, task: Any) -> Any:
-    from tophub_server.integrations.meta_schedule.pipeline import compiling, preparing
+    from tophub_server.compiler import compiling, preparing
 
     def advance(choice: compiling.Choice) -> None:
         is_last = choice.kernel is prepared.kernels[-1]
@@ -128,7 +129,7 @@ def _compile(path: Path, module: Any, target: Any, database: Any, progress: Any,
 
 @contextmanager
 def _tvm_failure(path: Path, verb: str) -> Iterator[None]:
-    from tophub_server.kernels import traces
+    from tophub_server.compiler import traces
 
     try:
         yield

@@ -141,7 +141,8 @@ def _kernels_of(
     model: Path, shapes: list[str], target: str | None, options: Options, client: Client
 ) -> list[Kernel]:
     # TVM is an optional extra, which --help and the legacy engine do without.
-    from tophub_server.integrations.meta_schedule.pipeline import loading, targets
+    from tophub_server.compiler import targets
+    from tophub_server.compiler.frontend import loading
     from tophub_server.tuning.functions.asking import kernels_of
 
     tvm_target = targets.resolve(target or targets.NATIVE, options.threads)

@@ -8,10 +8,10 @@ from typing import Any, Sequence
 from tvm.autotvm.task.space import ConfigEntity
 
 from tophub_server.client import Client, Unreachable
+from tophub_server.client.lock_file import LockError, LockFile
 from tophub_server.integrations.autotvm import lock as locking
 from tophub_server.integrations.autotvm.outcomes import Fit, Status
 from tophub_server.integrations.autotvm.questions import Question
-from tophub_server.integrations.lock_file import LockError, LockFile
 
 HANDICAP = 1e4
 """Seconds, added to a cost for each package before its own.

@@ -13,11 +13,11 @@ from typing import Any, Callable, Sequence
 from tvm.autotvm.task import DispatchContext, get_workload
 
 from tophub_server.client import Client
+from tophub_server.client.lock_file import LockFile
 from tophub_server.integrations.autotvm import selection
 from tophub_server.integrations.autotvm.answers import Answer, Asker
 from tophub_server.integrations.autotvm.outcomes import MissingSchedule, Outcome, summarise
 from tophub_server.integrations.autotvm.questions import Question, plain, question_of
-from tophub_server.integrations.lock_file import LockFile
 
 
 class TopHub(DispatchContext):  # type: ignore[misc]

@@ -8,8 +8,8 @@ import math
 from typing import Any, Iterator, Sequence
 
 from tophub_server.client.files import digest
+from tophub_server.client.lock_file import LockFile
 from tophub_server.integrations.autotvm.questions import Question
-from tophub_server.integrations.lock_file import LockFile
 
 MAX_TRIES = 1_000_000
 """Configs that are hashed in search of one that a lock file knows by its hash alone."""

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tophub_server.autotvm.port.fusion import NotPortable
+from tophub_server.compiler import adaptation
+from tophub_server.compiler import rules as suggest
 from tophub_server.core.records.keys import freeze
 from tophub_server.core.targets.devices import device_of
 from tophub_server.integrations.meta_schedule import porting, trials
 from tophub_server.integrations.meta_schedule.question import Answer, Question
 from tophub_server.integrations.meta_schedule.remote import Remote, Tuned, place
-from tophub_server.kernels import adaptation, suggest
-from tophub_server.kernels.port.fusion import NotPortable
 
 _SMALL_IMAGE = 256
 """Up to this many output positions, a port of a 3×3 convolution was measured to beat the rule."""

@@ -13,7 +13,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.database import PyDatabase, TuningRecord, Workload
 
 from tophub_server.client import Client, Spool
-from tophub_server.integrations.lock_file import LockFile
+from tophub_server.client.lock_file import LockFile
 from tophub_server.integrations.meta_schedule import locking, trials, wire
 from tophub_server.integrations.meta_schedule.choosing import Chooser
 from tophub_server.integrations.meta_schedule.outcomes import MissingSchedule, Outcome, summarise

@@ -4,9 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tophub_server.client.files import digest
-from tophub_server.integrations.lock_file import LockFile
+from tophub_server.client.lock_file import LockFile
+from tophub_server.compiler import rules as suggest
+from tophub_server.compiler import traces
 from tophub_server.integrations.meta_schedule.question import Answer, Question
-from tophub_server.kernels import suggest, traces
 
 
 def hold(lock: LockFile, name: str, question: Question, answer: Answer) -> Answer:

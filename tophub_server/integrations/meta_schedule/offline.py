@@ -9,6 +9,9 @@ import tvm
 import tvm_ffi
 from tvm.s_tir.meta_schedule.database import Workload
 
+from tophub_server.autotvm.port import layers, templates
+from tophub_server.compiler import traces
+from tophub_server.compiler.analysis.recognise import recognise
 from tophub_server.core.errors import BadInput
 from tophub_server.core.matching import pick
 from tophub_server.core.operators.conv import Convolution
@@ -19,9 +22,6 @@ from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import Target, parse_asked_target
 from tophub_server.core.targets.devices import Fit
 from tophub_server.integrations.meta_schedule import porting, wire
-from tophub_server.kernels import traces
-from tophub_server.kernels.port import layers, templates
-from tophub_server.kernels.port.recognise import recognise
 
 UNMEASURED_COST = 1e9
 """TVM passes over a record without a cost. This one counts, and loses to any measurement."""

@@ -8,8 +8,8 @@ from typing import Literal
 import tvm_ffi
 
 from tophub_server.client import TopHubError
+from tophub_server.client.lock_file import LockError
 from tophub_server.core.targets.devices import Fit
-from tophub_server.integrations.lock_file import LockError
 
 Status = Literal["hit", "ported", "suggested", "miss"]
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tophub_server.autotvm.port import templates
+from tophub_server.autotvm.port.fusion import NotPortable
+from tophub_server.compiler.analysis.recognise import Recognised
 from tophub_server.core.records import Config, Record
 from tophub_server.core.records.keys import Key
 from tophub_server.core.targets import Target, parse_target
 from tophub_server.core.targets.devices import Fit, device_of, fit
-from tophub_server.kernels.port import templates
-from tophub_server.kernels.port.fusion import NotPortable
-from tophub_server.kernels.port.recognise import Recognised
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 
 from tvm.s_tir.meta_schedule.database import MemoryDatabase, Workload
 
+from tophub_server.compiler.analysis.descriptions import describe
+from tophub_server.compiler.analysis.recognise import Recognised, recognise
 from tophub_server.core.records.hashed import FUNCTION
 from tophub_server.core.records.keys import Key
 from tophub_server.core.targets import Target, parse_asked_target
 from tophub_server.core.targets.devices import Fit
 from tophub_server.integrations.meta_schedule import wire
 from tophub_server.integrations.meta_schedule.outcomes import Status
-from tophub_server.kernels.port.descriptions import describe
-from tophub_server.kernels.port.recognise import Recognised, recognise
 
 CALLS: ContextVar[int] = ContextVar("calls", default=1)
 """Of the function that TVM is asking about, which its interface to a database cannot pass on."""

@@ -13,19 +13,19 @@ import tvm_ffi
 from tvm.s_tir.meta_schedule.database import Workload
 from tvm.s_tir.meta_schedule.trace_apply import schedule_using_anchor_trace
 
+from tophub_server.autotvm.port import gpu
+from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.client import Client, NotCached, ServerError, TopHubError
+from tophub_server.client.lock_file import LockError, LockFile
+from tophub_server.compiler import traces
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records.keys import Key
 from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.devices import device_of, fit
 from tophub_server.formats import autotvm, log, meta_schedule
-from tophub_server.integrations.lock_file import LockError, LockFile
 from tophub_server.integrations.meta_schedule import porting, wire
 from tophub_server.integrations.meta_schedule.outcomes import MissingSchedule
 from tophub_server.integrations.meta_schedule.question import Answer, Question
-from tophub_server.kernels import traces
-from tophub_server.kernels.port import gpu
-from tophub_server.kernels.port.fusion import NotPortable
 
 MAX_BAD_RECORDS = 16
 """For one function. Past this, the fault is hardly in single records."""

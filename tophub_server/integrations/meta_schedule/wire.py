@@ -7,9 +7,9 @@ from typing import Any
 from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.s_tir.meta_schedule.database import TuningRecord
 
+from tophub_server.compiler import traces
+from tophub_server.compiler.analysis.descriptions import describe
 from tophub_server.formats import meta_schedule
-from tophub_server.kernels import traces
-from tophub_server.kernels.port.descriptions import describe
 
 
 def target_text(target: Any) -> str:

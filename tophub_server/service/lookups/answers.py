@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+from tophub_server.autotvm.defaults import Suggestion, cpu, cuda
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.lint.remarks import invalid_operator, remarks_on
 from tophub_server.core.matching.explain import Surroundings, failed_trials
 from tophub_server.core.matching.pick import Answer, Layer, Located, Prefer, Query, find
-from tophub_server.core.matching.suggest import Suggestion, cpu, cuda
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import DEFAULT_FORMAT, Format, Record, hashed
 from tophub_server.core.records.hashed import is_hashed

@@ -9,11 +9,10 @@ from typing import Any, cast
 from tvm.s_tir.meta_schedule.database import Workload
 
 from tophub_server.client import Client
+from tophub_server.compiler import preparing, targets, traces
 from tophub_server.core.errors import BadInput
 from tophub_server.formats.meta_schedule import META_SCHEDULE
 from tophub_server.integrations.meta_schedule import Database, trials, wire
-from tophub_server.integrations.meta_schedule.pipeline import preparing, targets
-from tophub_server.kernels import traces
 from tophub_server.tuning.values import Incumbent, Kernel
 from tophub_server.tuning.workshop import Failed
 

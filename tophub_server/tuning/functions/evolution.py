@@ -10,9 +10,9 @@ from typing import Any
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
+from tophub_server.compiler import traces
 from tophub_server.formats.meta_schedule import FAILED_COST
 from tophub_server.integrations.meta_schedule import wire
-from tophub_server.kernels import traces
 from tophub_server.tuning.child.tuner import Costs
 
 _GENERATION = 16

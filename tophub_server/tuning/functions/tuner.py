@@ -9,9 +9,9 @@ from typing import Any
 import tvm
 from tvm.s_tir.meta_schedule.database import Workload
 
+from tophub_server.compiler import rules as suggest
+from tophub_server.compiler import targets, traces
 from tophub_server.integrations.meta_schedule import wire
-from tophub_server.integrations.meta_schedule.pipeline import targets
-from tophub_server.kernels import suggest, traces
 from tophub_server.tuning.child.on_tvm import TvmTuner
 from tophub_server.tuning.child.tuner import Costs, Refusal, Timer
 from tophub_server.tuning.functions import builds, evolution, rules

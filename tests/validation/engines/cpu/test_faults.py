@@ -6,8 +6,8 @@ import pytest
 from tvm import te, tirx
 
 from tests.support import cpu
-from tophub_server.kernels import convolution as stages
-from tophub_server.kernels.cpu import knobs, spatial_pack
+from tophub_server.autotvm import convolution as stages
+from tophub_server.autotvm.cpu import knobs, spatial_pack
 from tophub_server.validation.engines import cpu as engine
 from tophub_server.validation.engines.cpu import compiler
 

@@ -5,7 +5,7 @@ import pytest
 import tvm
 from tvm.script import tirx as T
 
-from tophub_server.kernels.cuda.program import lower
+from tophub_server.autotvm.cuda.program import lower
 from tophub_server.validation.engines.cuda import emulator
 from tophub_server.validation.engines.cuda.emulator import Fault, NotEmulated
 

@@ -8,10 +8,10 @@ from tvm import tirx
 from tests.support import cuda
 from tests.support.cuda import case_of, config, conv_key, published
 from tests.support.mutants import mutants
+from tophub_server.autotvm import convolution
+from tophub_server.autotvm.cuda import TEMPLATES, tiling
+from tophub_server.autotvm.cuda.program import lower
 from tophub_server.core.operators.conv import Convolution
-from tophub_server.kernels import convolution
-from tophub_server.kernels.cuda import TEMPLATES, tiling
-from tophub_server.kernels.cuda.program import lower
 from tophub_server.validation.engines.cuda import judge, validate
 
 pytestmark = pytest.mark.usefixtures("no_gpu")

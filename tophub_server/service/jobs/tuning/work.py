@@ -10,10 +10,10 @@ from contextlib import closing
 from typing import Any
 
 from tophub_server.core.verdicts import Engine
-from tophub_server.machine import core_count
+from tophub_server.execution.machine import core_count
+from tophub_server.execution.process import Child, ChildLost, Limits, Terminated, clean_environment
 from tophub_server.service.jobs.tasks import Hardware, Machine, Task
 from tophub_server.service.settings import Settings
-from tophub_server.validation.process import Child, ChildLost, Limits, Terminated, clean_environment
 from tophub_server.validation.runner import Stopped
 
 _SECONDS_TO_DESCRIBE = 300.0

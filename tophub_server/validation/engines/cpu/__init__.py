@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import tvm
 
+from tophub_server.autotvm.bounds import out_of_bounds
+from tophub_server.autotvm.cpu import TEMPLATES, render
+from tophub_server.autotvm.cpu.kernel import Kernel, Unimplemented
 from tophub_server.core.operators.family import Operator
 from tophub_server.core.verdicts import Verdict
-from tophub_server.kernels.bounds import out_of_bounds
-from tophub_server.kernels.cpu import TEMPLATES, render
-from tophub_server.kernels.cpu.kernel import Kernel, Unimplemented
 from tophub_server.validation.case import Case, failures_as_verdicts
 from tophub_server.validation.compare import compare_products, operator_inputs
 from tophub_server.validation.engines.cpu import runs

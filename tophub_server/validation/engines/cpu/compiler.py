@@ -8,8 +8,8 @@ from typing import Any
 import tvm
 from tvm import te
 
+from tophub_server.autotvm.cpu.kernel import Kernel
 from tophub_server.core.targets import Target
-from tophub_server.kernels.cpu.kernel import Kernel
 from tophub_server.validation.legacy_child.channel import summary
 from tophub_server.validation.legacy_child.failures import Failure
 from tophub_server.validation.processors import Options, own_options

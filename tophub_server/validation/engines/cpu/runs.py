@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from tophub_server.autotvm.cpu.kernel import Kernel
+from tophub_server.autotvm.cpu.unscheduled import unscheduled
 from tophub_server.core.operators.family import Operator
-from tophub_server.kernels.cpu.kernel import Kernel
-from tophub_server.kernels.cpu.unscheduled import unscheduled
 from tophub_server.validation.case import Case, rpc_address
 from tophub_server.validation.compare import poisoned
 from tophub_server.validation.engines.cpu.compiler import build

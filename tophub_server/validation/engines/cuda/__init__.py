@@ -7,6 +7,9 @@ from typing import Any
 
 import tvm
 
+from tophub_server.autotvm.bounds import out_of_bounds
+from tophub_server.autotvm.cuda import TEMPLATES, winograd
+from tophub_server.autotvm.cuda.program import Program, lower
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.targets.gpu_limits import (
@@ -17,9 +20,6 @@ from tophub_server.core.targets.gpu_limits import (
 )
 from tophub_server.core.targets.launches import WINOGRAD, tiled_axes
 from tophub_server.core.verdicts import Verdict
-from tophub_server.kernels.bounds import out_of_bounds
-from tophub_server.kernels.cuda import TEMPLATES, winograd
-from tophub_server.kernels.cuda.program import Program, lower
 from tophub_server.validation.case import Case, failures_as_verdicts
 from tophub_server.validation.compare import (
     Comparison,

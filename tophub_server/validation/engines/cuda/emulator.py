@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tophub_server.kernels.cuda.program import Program
+from tophub_server.autotvm.cuda.program import Program
 from tophub_server.validation.emulator import Fault, NotEmulated, run
 from tophub_server.validation.emulator.wave import Reads
 from tophub_server.validation.legacy_child.device_code import Code, Writer

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tophub_server.kernels.cuda.program import Program
+from tophub_server.autotvm.cuda.program import Program
 from tophub_server.validation.compare import poisoned
 from tophub_server.validation.engines.cuda.nvrtc import Binary
 from tophub_server.validation.gpu_runner import DriverError, Gpu, KernelFailed, OutOfMemory

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tophub_server.execution.process import Child, ChildLost, Limits
 from tophub_server.validation import legacy_child, stage
 from tophub_server.validation.legacy_child.failures import Failure, Unsupported
-from tophub_server.validation.process import Child, ChildLost, Limits
 
 _PROGRAM = Path(legacy_child.__file__).with_name("__main__.py")
 

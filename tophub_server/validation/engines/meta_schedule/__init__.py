@@ -12,10 +12,10 @@ from typing import Any
 import tvm
 from tvm.s_tir.meta_schedule.database import Workload
 
+from tophub_server.compiler import traces
 from tophub_server.core.records.hashed import release_of, renamed_instructions
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import meta_schedule
-from tophub_server.kernels import traces
 from tophub_server.validation.case import Case, failures_as_verdicts
 from tophub_server.validation.engines.meta_schedule import cpu, gpu
 from tophub_server.validation.engines.meta_schedule.reference import problem_of

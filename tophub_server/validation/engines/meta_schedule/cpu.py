@@ -5,9 +5,9 @@ from typing import Any
 
 import tvm
 
+from tophub_server.compiler import traces
 from tophub_server.core.records.hashed import INSTRUCTIONS
 from tophub_server.core.verdicts import Verdict
-from tophub_server.kernels import traces
 from tophub_server.validation.case import Case
 from tophub_server.validation.engines.cpu import runs
 from tophub_server.validation.engines.cpu.compiler import llvm_target

@@ -7,10 +7,10 @@ import tvm
 import tvm_ffi
 from tvm.tirx import For, ForKind
 
+from tophub_server.autotvm.cuda.program import lower
+from tophub_server.compiler import traces
 from tophub_server.core.targets.gpu_limits import limits_of
 from tophub_server.core.verdicts import Verdict
-from tophub_server.kernels import traces
-from tophub_server.kernels.cuda.program import lower
 from tophub_server.validation import emulator
 from tophub_server.validation.case import Case
 from tophub_server.validation.engines.cuda.emulator import code_of

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 import tvm
 
-from tophub_server.kernels.cuda.program import nodes
-from tophub_server.kernels.traces import cause
+from tophub_server.autotvm.cuda.program import nodes
+from tophub_server.compiler.traces import cause
 from tophub_server.validation.legacy_child.failures import Unsupported
 from tophub_server.validation.legacy_child.functions import describe
 from tophub_server.validation.problem import Function, Problem, Run, pose

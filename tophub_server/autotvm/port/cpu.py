@@ -1,0 +1,147 @@
+"""AutoTVM's direct CPU convolutions, as schedules of a plain NCHW function.
+
+Every template keeps a tile of outputs in registers, with output channels as vector lanes. They
+differ in the tile's knobs and in the order of the loops within it. Relay changed the layouts once
+for a whole model; here each function packs its own operands, since its signature must stay.
+"""
+
+from typing import Any, NamedTuple
+
+from tophub_server.autotvm.cpu import knobs
+from tophub_server.autotvm.port import fusion
+from tophub_server.compiler.analysis.accesses import Operand
+from tophub_server.compiler.analysis.recognise import Recognised
+from tophub_server.core.records import Config, UnusableConfig
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    lanes: int
+    data_block: int = 1
+    """Input channels that lie together in the packed data."""
+
+
+class _Loops(NamedTuple):
+    block: Any
+    write_back: Any
+    outer: list[Any]
+    """Batch, output channels, rows and columns, a tile at a time."""
+    reductions: list[Any]
+    """Input channels, kernel rows and kernel columns."""
+    inner: list[Any]
+    """A tile's rows, columns and lanes."""
+
+
+def nchwc(schedule: Any, found: Recognised, config: Config) -> None:
+    conv = found.conv
+    is_pointwise = conv.kernel_size == (1, 1)
+    rows = config["tile_oh"] if is_pointwise else 1
+    if type(rows) is not int or rows < 1:
+        raise UnusableConfig(f"tile_oh must be a number of rows, not {rows}")
+    in_block = knobs.whole_tile(config, "tile_ic", conv.data.shape[1])
+    tile = _Tile(rows, knobs.tile(config, "tile_ow"), _lanes(found, config, "tile_oc"), in_block)
+    loops = _tile(schedule, found, tile)
+    channels, kernel_row, kernel_column = loops.reductions
+    chunk, channel = schedule.split(channels, [None, in_block])
+    if not is_pointwise and config["unroll_kw"]:
+        schedule.reorder(chunk, kernel_row, channel, kernel_column)
+        schedule.unroll(kernel_column)
+    else:
+        schedule.reorder(chunk, kernel_row, kernel_column, channel)
+    _keep_in_vectors(schedule, loops)
+    _finish(schedule, loops, chunk)
+
+
+def depthwise_nchwc(schedule: Any, found: Recognised, config: Config) -> None:
+    lanes = _lanes(found, config, "tile_oc")
+    loops = _tile(schedule, found, _Tile(1, knobs.tile(config, "tile_ow"), lanes, lanes))
+    if config["unroll_kw"]:
+        schedule.unroll(loops.reductions[-1])
+    _keep_in_vectors(schedule, loops)
+    _finish(schedule, loops, loops.reductions[0])
+
+
+def spatial_pack(schedule: Any, found: Recognised, config: Config) -> None:
+    rows, columns = knobs.tile(config, "tile_oh"), knobs.tile(config, "tile_ow")
+    loops = _tile(schedule, found, _Tile(rows, columns, _lanes(found, config, "tile_co")))
+    nest = [*loops.outer, *loops.reductions, *loops.inner]
+    ordered = knobs.reorder(schedule, config, "reorder_0", nest)
+    knobs.annotate(schedule, config, "ann_reduce", loops.reductions[1:])
+    knobs.annotate(schedule, config, "ann_spatial", loops.inner)
+    _finish(schedule, loops, ordered[len(loops.outer)])
+
+
+def depthwise_arm(schedule: Any, found: Recognised, config: Config) -> None:
+    rows, columns = knobs.tile(config, "tile_h"), knobs.tile(config, "tile_w")
+    lanes = _lanes(found, config, "tile_c")
+    loops = _tile(schedule, found, _Tile(rows, columns, lanes, lanes))
+    knobs.annotate(schedule, config, "ann", loops.inner)
+    _finish(schedule, loops, loops.reductions[0])
+
+
+def _lanes(found: Recognised, config: Config, knob: str) -> int:
+    filters = found.conv.kernel.shape[1 if found.conv.transposed else 0]
+    return knobs.whole_tile(config, knob, filters)
+
+
+def _tile(schedule: Any, found: Recognised, tile: _Tile) -> _Loops:
+    block, epilogue = fusion.flatten(schedule, found)
+    _pack_data(schedule, block, found.data, tile.data_block)
+    _pack_kernel(schedule, block, found, tile.lanes)
+    write_back = schedule.cache_write(block, 0, "local")
+    if epilogue is not None:
+        schedule.compute_inline(write_back)
+        write_back = epilogue
+    schedule.transform_layout(block, ("write", 0), lambda n, c, h, w: (n, h, w, c))
+
+    batch, filters, height, width, *reductions = schedule.get_loops(block)
+    chunks, lane = schedule.split(filters, [None, tile.lanes])
+    rows, row = schedule.split(height, [None, tile.rows])
+    columns, column = schedule.split(width, [None, tile.columns])
+    outer, inner = [batch, chunks, rows, columns], [row, column, lane]
+    schedule.reorder(*outer, *reductions, *inner)
+    return _Loops(block, write_back, outer, reductions, inner)
+
+
+def _copy(schedule: Any, block: Any, operand: Operand) -> Any:
+    """One block that does the work of all an operand's stages."""
+    copy = schedule.cache_read(block, fusion.read_index(schedule, block, operand), "global")
+    fusion.inline_stages(schedule, operand)
+    return copy
+
+
+def _pack_data(schedule: Any, block: Any, data: Operand, size: int) -> None:
+    copy = _copy(schedule, block, data)
+    batch, channels, height, width = schedule.get_loops(copy)
+    chunks, channel = schedule.split(channels, [None, size])
+    if size > 1:
+        schedule.transform_layout(
+            copy, ("write", 0), lambda n, c, h, w: (n, c // size, h, w, c % size)
+        )
+    schedule.reorder(batch, chunks, height, width, channel)
+    schedule.parallel(schedule.fuse(batch, chunks, height))
+
+
+def _pack_kernel(schedule: Any, block: Any, found: Recognised, lanes: int) -> None:
+    copy = _copy(schedule, block, found.kernel)
+    filters, *rest = schedule.get_loops(copy)
+    chunks, lane = schedule.split(filters, [None, lanes])
+    schedule.transform_layout(
+        copy, ("write", 0), lambda o, i, h, w: (o // lanes, i, h, w, o % lanes)
+    )
+    schedule.reorder(chunks, *rest, lane)
+    schedule.parallel(schedule.fuse(chunks, rest[0]))
+
+
+def _keep_in_vectors(schedule: Any, loops: _Loops) -> None:
+    row, column, lane = loops.inner
+    schedule.unroll(row)
+    schedule.unroll(column)
+    schedule.vectorize(lane)
+
+
+def _finish(schedule: Any, loops: _Loops, first_in_tile: Any) -> None:
+    schedule.reverse_compute_at(loops.write_back, loops.outer[-1], preserve_unit_loops=True)
+    schedule.parallel(schedule.fuse(*loops.outer[:-1]))
+    schedule.decompose_reduction(loops.block, first_in_tile)

@@ -1,0 +1,47 @@
+"""The blocks that Relax fuses around a convolution: padding before it, bias and ReLU after."""
+
+from typing import Any
+
+from tophub_server.compiler.analysis.accesses import Operand
+from tophub_server.compiler.analysis.recognise import Recognised
+
+
+class NotPortable(Exception):
+    """This config cannot schedule this function. The message says why."""
+
+
+def flatten(schedule: Any, found: Recognised) -> tuple[Any, Any | None]:
+    """Inline all but the sum, its operands' stages and the block that writes the output.
+
+    Returns the sum, and the output's block if that is another.
+    """
+    conv = found.conv
+    root = schedule.get_sblock("root")
+    block = schedule.get_sblock(found.block)
+    extents = [int(schedule.get(loop).extent) for loop in schedule.get_loops(block)]
+    if len(extents) != 2 * conv.rank + 3 or tuple(extents[2 : 2 + conv.rank]) != conv.output_size:
+        raise NotPortable("the convolution's loops have been scheduled already")
+    outputs = schedule.get_output_blocks(root)
+    if len(outputs) != 1:
+        raise NotPortable("the fused function has more than one output")
+    output = _name(schedule, outputs[0])
+    stages = (*found.data.stages, *found.kernel.stages)
+    kept = {found.block, output, *(str(stage.block.name_hint) for stage in stages)}
+    for child in schedule.get_child_blocks(root):
+        if _name(schedule, child) not in kept:
+            schedule.compute_inline(child)
+    return block, None if output == found.block else outputs[0]
+
+
+def read_index(schedule: Any, block: Any, operand: Operand) -> int:
+    reads = schedule.get(block).reads
+    return next(i for i, region in enumerate(reads) if region.source.same_as(operand.load.source))
+
+
+def inline_stages(schedule: Any, operand: Operand) -> None:
+    for stage in reversed(operand.stages):
+        schedule.compute_inline(schedule.get_sblock(str(stage.block.name_hint)))
+
+
+def _name(schedule: Any, block: Any) -> str:
+    return str(schedule.get(block).name_hint)

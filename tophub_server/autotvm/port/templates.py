@@ -1,0 +1,166 @@
+"""Which AutoTVM templates port, under which keys their records stand, and why others cannot."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import tvm
+
+from tophub_server.autotvm.convolution import padded_size
+from tophub_server.autotvm.cuda import depthwise, direct, transposed
+from tophub_server.autotvm.port import cpu, gpu
+from tophub_server.autotvm.port.fusion import NotPortable
+from tophub_server.compiler.analysis.recognise import Recognised, spellings, tensor_key
+from tophub_server.compiler.traces import TVM_ERRORS, cause
+from tophub_server.core.operators.conv import Convolution
+from tophub_server.core.records import Config, UnusableConfig
+from tophub_server.core.records.keys import Key
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    target_key: str
+    """A target with this key is offered the template."""
+    covers: Callable[[Convolution], bool]
+    arguments: Callable[[Convolution], Key]
+    """Those of its key, as TVM 0.19 spells them."""
+    schedule: Callable[[Any, Recognised, Config], None] | None = None
+    """None for a template that is looked up only to say that it cannot port."""
+
+
+def _is_direct(conv: Convolution) -> bool:
+    return conv.rank == 2 and conv.groups == 1 and not conv.transposed
+
+
+def _is_depthwise(conv: Convolution) -> bool:
+    is_one_each = conv.groups == conv.data.shape[1] == conv.kernel.shape[0] > 1
+    return conv.rank == 2 and is_one_each and not conv.transposed
+
+
+def _is_transposed(conv: Convolution, rank: int = 2) -> bool:
+    return conv.rank == rank and conv.groups == 1 and conv.transposed
+
+
+def _common(conv: Convolution) -> Key:
+    return tensor_key(conv.data), tensor_key(conv.kernel), conv.strides, conv.padding
+
+
+def _plain(conv: Convolution) -> Key:
+    return (*_common(conv), conv.dilation, conv.out_dtype)
+
+
+def _with_layouts(conv: Convolution) -> Key:
+    return (*_common(conv), conv.dilation, "NCHW", "NCHW", conv.out_dtype)
+
+
+def _transposed(conv: Convolution) -> Key:
+    return (*_common(conv), conv.out_dtype, conv.output_padding)
+
+
+def _transposed_with_groups(conv: Convolution) -> Key:
+    return (*_transposed(conv), conv.groups)
+
+
+def _spread_out(conv: Convolution) -> Key:
+    """x86 tunes a transposed convolution as a plain one over the spread and padded input."""
+    inputs, filters, *size = conv.kernel.shape
+    plain = conv.with_shapes((conv.batch, inputs, *padded_size(conv)), (filters, inputs, *size))
+    return _with_layouts(replace(plain, strides=(1, 1), padding=(0, 0, 0, 0)))
+
+
+def _on_gpu(schedule: Any) -> Callable[[Any, Recognised, Config], None]:
+    return partial(gpu.apply, schedule)
+
+
+# In order of preference: an Arm target has the key `cpu` as well.
+TEMPLATES = (
+    Template("conv2d_nchw_spatial_pack.arm_cpu", "arm_cpu", _is_direct, _plain, cpu.spatial_pack),
+    Template("depthwise_conv2d_nchw.arm_cpu", "arm_cpu", _is_depthwise, _plain, cpu.depthwise_arm),
+    Template(
+        "conv2d_transpose_nchw.arm_cpu", "arm_cpu", _is_transposed, _transposed, cpu.spatial_pack
+    ),
+    Template("conv2d_nchw_winograd.arm_cpu", "arm_cpu", _is_direct, _plain),
+    Template("conv2d_NCHWc.x86", "cpu", _is_direct, _with_layouts, cpu.nchwc),
+    Template("conv2d_NCHWc.x86", "cpu", _is_transposed, _spread_out, cpu.nchwc),
+    Template(
+        "depthwise_conv2d_NCHWc.x86", "cpu", _is_depthwise, _with_layouts, cpu.depthwise_nchwc
+    ),
+    Template("conv2d_nchw.cuda", "gpu", _is_direct, _plain, _on_gpu(direct.schedule)),
+    Template(
+        "depthwise_conv2d_nchw.cuda", "gpu", _is_depthwise, _plain, _on_gpu(depthwise.schedule)
+    ),
+    Template(
+        "conv2d_transpose_nchw.cuda",
+        "gpu",
+        _is_transposed,
+        _transposed_with_groups,
+        _on_gpu(transposed.schedule_2d),
+    ),
+    Template(
+        "conv1d_transpose_nchw.cuda",
+        "gpu",
+        partial(_is_transposed, rank=1),
+        _transposed,
+        _on_gpu(transposed.schedule_1d),
+    ),
+    Template("conv2d_nchw_winograd.cuda", "gpu", _is_direct, _plain),
+)
+PORTABLE = frozenset(template.name for template in TEMPLATES if template.schedule)
+
+_OBSTACLES = (
+    (("winograd",), "Winograd is another algorithm, and a trace can only rearrange a given sum"),
+    ((".vta",), "today's TVM has no VTA back end"),
+    (
+        ("int8", "tensorcore", "quantized", "dsp"),
+        "its schedule is built around a tensor intrinsic and operands packed for it",
+    ),
+    (("cudnn", "cublas", "mkl", "dnnl", "nnpack", "miopen"), "it calls a library; it has no loops"),
+    (("image2d",), "it keeps its operands in textures, which changes the function's signature"),
+    (("dense", "matmul"), "it is a matrix product, and only convolutions port"),
+)
+
+
+def serves(name: str, target_keys: Sequence[str]) -> bool:
+    return any(each.name == name and each.target_key in target_keys for each in TEMPLATES)
+
+
+def covers(name: str, conv: Convolution) -> bool:
+    is_unpacked = len(conv.data.shape) == len(conv.kernel.shape) == conv.rank + 2
+    if conv.groups > 1 and conv.kernel.shape[1] > 1:
+        return False  # AutoTVM's depthwise kernel has its channel multiplier on the second axis.
+    is_plain = is_unpacked and conv.layout.startswith("NC")
+    return is_plain and any(each.name == name and each.covers(conv) for each in TEMPLATES)
+
+
+def obstacle(template: str) -> str:
+    """Why a template that is not in `PORTABLE` does not port."""
+    reasons = (reason for words, reason in _OBSTACLES if any(word in template for word in words))
+    return next(reasons, "its schedule has not been written for today's TVM")
+
+
+def candidates(found: Recognised, target_keys: Sequence[str]) -> Iterator[tuple[Template, Key]]:
+    """The keys under which AutoTVM may have tuned this convolution, the preferred first."""
+    if not found.is_plain_layout:
+        return
+    for template in TEMPLATES:
+        if template.target_key in target_keys and template.covers(found.conv):
+            for arguments in dict.fromkeys(map(template.arguments, spellings(found.conv))):
+                yield template, (template.name, *arguments)
+
+
+def port(module: Any, found: Recognised, template: Template, config: Config, target: Any) -> Any:
+    """A traced schedule of `module`, the function in which `found` was recognised."""
+    if template.schedule is None:
+        raise NotPortable(obstacle(template.name))
+    schedule = tvm.s_tir.Schedule(module)
+    try:
+        template.schedule(schedule, found, config)
+        if template.target_key == "gpu":
+            gpu.check_launch(schedule.mod, target)
+    except UnusableConfig as error:
+        raise NotPortable(str(error)) from None
+    except TVM_ERRORS as error:
+        raise NotPortable(f"TVM refuses the schedule: {cause(error)}") from None
+    return schedule

@@ -1,0 +1,1 @@
+"""Turns a model into a library: read, rewrite, split into kernels, plan, compile, check, write."""

@@ -1,0 +1,97 @@
+"""Fits a trace that was tuned for one function to a function of another shape."""
+
+import math
+from typing import Any
+
+from tvm.s_tir.meta_schedule.postproc import Postproc
+
+from tophub_server.autotvm.port import gpu
+from tophub_server.autotvm.port.fusion import NotPortable
+from tophub_server.compiler import rules as suggest
+from tophub_server.compiler import traces
+from tophub_server.compiler.analysis.blocks import largest_divisor
+from tophub_server.core.records.keys import Key, is_tensor
+
+_FURTHEST = 2
+"""Between nearby shapes, no extent but the batch differs by more than this factor."""
+
+
+def is_nearby(stored: Key, asked: Key) -> bool:
+    """Whether two descriptions are one kind of layer, at sizes that much the same tiles suit."""
+    if len(stored) != len(asked) or not (is_tensor(stored[1]) and is_tensor(asked[1])):
+        return False
+    batches = (*stored[1][1][:1], *asked[1][1][:1])
+    # A depthwise convolution has as many groups as channels.
+    channels = set(zip(stored[1][1][1:], asked[1][1][1:], strict=False))
+    return all(
+        _are_close(old, new, batches)
+        if is_tensor(old) and is_tensor(new)
+        else old == new or ((old, new) in channels and 1 not in (old, new))
+        for old, new in zip(stored, asked, strict=True)
+    )
+
+
+def _are_close(old: Key, new: Key, batches: tuple[int, ...]) -> bool:
+    if old[2] != new[2] or len(old[1]) != len(new[1]):
+        return False
+    pairs = list(zip(old[1], new[1], strict=True))
+    others = pairs[1:] if pairs[:1] == [batches] else pairs
+    return all(type(a) is int and max(a, b) <= _FURTHEST * min(a, b) for a, b in others)
+
+
+def adapt(trace: Any, module: Any, target: Any) -> Any:
+    """The traced schedule that a JSON trace becomes on `module`. Raises `NotPortable`."""
+    if config := suggest.config_of(trace):
+        if refitted := suggest.refit(module, target, config):
+            return refitted.schedule
+        raise NotPortable(f"its config is not one for this function, but for a {config.rule}")
+    if not trace[0] or traces.uses_intrinsics(trace):
+        raise NotPortable("its trace is empty, or is built around a tensor intrinsic")
+    try:
+        fitted = _with_fitting_tiles(trace, module)
+        if "gpu" not in target.keys:
+            return _finished_anew(fitted, module)
+        schedule = traces.replay(fitted, module)
+        gpu.check_launch(schedule.mod, target)
+    except traces.TVM_ERRORS as error:
+        raise NotPortable(traces.cause(error)) from None
+    return schedule
+
+
+def _finished_anew(trace: Any, module: Any) -> Any:
+    """TVM's last steps pick the loops to run in parallel and in vectors, for one shape only."""
+    kinds = [kind for kind, *_ in trace[0]]
+    if "EnterPostproc" not in kinds:
+        return traces.replay(trace, module)
+    schedule = traces.replay(_start(trace, kinds.index("EnterPostproc")), module)
+    if not all(step.apply(schedule) for step in Postproc.create("llvm")):
+        raise NotPortable("TVM's own checks refuse it at this shape")
+    return schedule
+
+
+def _start(trace: Any, last: int) -> Any:
+    instructions, decisions = trace
+    return [instructions[: last + 1], [each for each in decisions if each[0] <= last]]
+
+
+def _with_fitting_tiles(trace: Any, module: Any) -> Any:
+    """TVM gives a whole axis to the first factor that does not divide it, which ruins a tile."""
+    instructions, decisions = trace
+    tilings = [at for at, _ in decisions if instructions[at][0] == "SamplePerfectTile"]
+    if not tilings:
+        return trace
+    # Whatever TVM makes of each tiling, its product is the extent of the new axis.
+    probe = traces.replay(_start(trace, max(tilings)), module)
+    extents = dict(traces.to_json(probe.trace)[1])
+    return [
+        instructions,
+        [[at, _fitted(d, math.prod(extents[at])) if at in tilings else d] for at, d in decisions],
+    ]
+
+
+def _fitted(factors: list[int], extent: int) -> list[int]:
+    """The inner factors, which are the registers' tile, keep their size if they can."""
+    inner: list[int] = []
+    for wanted in reversed(factors[1:]):
+        inner.insert(0, largest_divisor(extent // math.prod(inner), wanted))
+    return [extent // math.prod(inner), *inner]

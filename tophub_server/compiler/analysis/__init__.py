@@ -1,0 +1,1 @@
+"""The one reading of a function, from which rules, ports and descriptions start."""

@@ -1,0 +1,1 @@
+"""Reads a model's file into a Relax module."""

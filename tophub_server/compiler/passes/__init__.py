@@ -1,0 +1,1 @@
+"""Rewrites of a model's graph, one to a file. Each back end lists those that it runs."""

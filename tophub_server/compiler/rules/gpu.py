@@ -1,0 +1,172 @@
+"""The rules for GPUs: AutoTVM's convolution templates, and TVM's `dlight` for all the rest."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+
+from tophub_server.autotvm.defaults import cuda
+from tophub_server.autotvm.port import gpu, templates
+from tophub_server.autotvm.port.fusion import NotPortable
+from tophub_server.compiler import traces
+from tophub_server.compiler.analysis import blocks
+from tophub_server.compiler.analysis.recognise import Recognised, recognise
+from tophub_server.compiler.rules.space import Config, Knob, Space, Unfit
+from tophub_server.core import records
+from tophub_server.core.operators.signatures import Signature
+from tophub_server.core.registry import BUILTIN
+from tophub_server.core.targets import parse_asked_target
+
+_DLIGHT_RULES = ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback")
+"""In the order of TVM's own pipelines."""
+_UNROLL = "auto_unroll_max_step"
+_LARGEST_FACTOR = 64
+_THREADS = 128
+"""Every GPU allows a block of this many."""
+
+
+def spaces(module: Any, target: Any) -> Iterator[Space]:
+    if found := recognise(module["main"]):
+        for template, key in templates.candidates(found, ["gpu"]):
+            if template.schedule:
+                yield TemplateSpace(module, target, found, template, BUILTIN.signature(key))
+                break
+    for name in _sound_rules(module["main"]):
+        yield DlightSpace(module, target, name)
+    if blocks.is_plain(module["main"]):
+        yield CellSpace(module)
+
+
+def _sound_rules(function: Any) -> Sequence[str]:
+    """`dlight` computes two kinds of function wrongly, and says nothing."""
+    sums = [each for each in blocks.find(function.body, s_tir.SBlock) if each.init is not None]
+    for block in sums:
+        depths = [axis.dom.extent for axis in block.iter_vars if axis.iter_type == axis.CommReduce]
+        if all(isinstance(depth, tirx.IntImm) and depth.value == 1 for depth in depths):
+            # It takes a sum of one term for element-wise, and so applies what follows it twice.
+            return ()
+    if any(blocks.find(block.body, tirx.FloorDiv) for block in sums):
+        # After a grouped sum, `Reduction` has a thread read the registers of another.
+        return ("Matmul", "Fallback")
+    return _DLIGHT_RULES
+
+
+class TemplateSpace(Space):
+    """A template's inner factors, as `tile_f.0`, `tile_f.1`, …, and how much it unrolls.
+
+    They are wishes: each is moved to what divides this function's axes and fits this GPU.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        target: Any,
+        found: Recognised,
+        template: templates.Template,
+        signature: Signature,
+    ) -> None:
+        super().__init__(module)
+        self.rule = template.name
+        self._found, self._template, self._signature = found, template, signature
+        self._target = parse_asked_target(json.dumps(traces.plain(target.export())))
+        self._usual = self._fit(())
+
+    def pick(self) -> Config:
+        return self._flattened(self._usual)
+
+    def choices(self) -> Mapping[str, list[Knob]]:
+        choices: dict[str, list[Knob]] = {_UNROLL: [0, 512, 1500]}
+        for name, factors in _splits(self._usual).items():
+            sizes = [
+                size for size in blocks.divisors(math.prod(factors)) if size <= _LARGEST_FACTOR
+            ]
+            choices |= {f"{name}.{part}": [*sizes] for part in range(len(factors) - 1)}
+        return choices
+
+    def is_sensible(self, config: Config) -> bool:
+        return self._flattened(self._fitted(config)) == config
+
+    def _schedule(self, schedule: Any, config: Config) -> None:
+        fitted = self._fitted(config)
+        if fitted is None or self._template.schedule is None:
+            raise Unfit("no tiling that divides the axes fits the GPU")
+        try:
+            self._template.schedule(schedule, self._found, fitted)
+        except (NotPortable, records.UnusableConfig) as error:
+            raise Unfit(str(error)) from None
+
+    def _fitted(self, config: Config) -> records.Config | None:
+        wishes = [records.Knob(_UNROLL, "ot", config[_UNROLL])]
+        for name, factors in _splits(self._usual).items():
+            inner = (config[f"{name}.{part}"] for part in range(len(factors) - 1))
+            wishes.append(records.Knob(name, "sp", (-1, *inner)))
+        return self._fit(tuple(wishes))
+
+    def _fit(self, wishes: tuple[records.Knob, ...]) -> records.Config | None:
+        found = cuda.adapt(
+            self._signature, self._target, [(self._signature, records.Config(wishes))]
+        )
+        return found.config if found else None
+
+    def _flattened(self, config: records.Config | None) -> Config:
+        knobs = {_UNROLL: config[_UNROLL] if config else 0}
+        for name, factors in _splits(config).items():
+            knobs |= {f"{name}.{part}": size for part, size in enumerate(factors[1:])}
+        return Config.of(self.rule, knobs)
+
+
+class DlightSpace(Space):
+    """One of TVM's rules. They have no knobs."""
+
+    def __init__(self, module: Any, target: Any, name: str) -> None:
+        super().__init__(module)
+        self.rule, self._name, self._target = f"dlight {name}", name, target
+
+    def pick(self) -> Config:
+        return Config.of(self.rule, {})
+
+    def choices(self) -> Mapping[str, list[Knob]]:
+        return {}
+
+    def _schedule(self, schedule: Any, config: Config) -> None:
+        try:
+            with self._target:
+                made = getattr(dlight.gpu, self._name)().apply(
+                    self.module["main"], self._target, False
+                )
+            if made is None:
+                raise Unfit(f"{self.rule} is not for this kind of function")
+            made.trace.apply_to_schedule(schedule, remove_postproc=False)
+            if not traces.uses_intrinsics(traces.to_json(made.trace)):
+                gpu.check_launch(schedule.mod, self._target)
+        except (AssertionError, NotPortable) as error:
+            raise Unfit(f"{self.rule} fails: {error}") from None
+
+
+class CellSpace(Space):
+    """A kernel for each block that is left after inlining, with a thread for each cell."""
+
+    rule = "thread per cell"
+
+    def pick(self) -> Config:
+        return Config.of(self.rule, {})
+
+    def choices(self) -> Mapping[str, list[Knob]]:
+        return {}
+
+    def _schedule(self, schedule: Any, config: Config) -> None:
+        for block in blocks.inline_cheap(schedule):
+            loops = schedule.get_loops(block.handle)
+            cells = [loops[axis] for axis in block.spatial] if loops else []
+            cells = cells or [schedule.add_unit_loop(loops[0] if loops else block.handle)]
+            schedule.reorder(*cells, *(loops[axis] for axis in block.reduced if loops))
+            group, thread = schedule.split(schedule.fuse(*cells), [None, _THREADS])
+            schedule.bind(group, "blockIdx.x")
+            schedule.bind(thread, "threadIdx.x")
+
+
+def _splits(config: records.Config | None) -> dict[str, tuple[int, ...]]:
+    return {knob.name: knob.value for knob in config.knobs if knob.kind == "sp"} if config else {}

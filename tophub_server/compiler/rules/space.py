@@ -1,0 +1,124 @@
+"""What a rule makes of a function: a space of configs, each of which becomes a schedule."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from tophub_server.compiler import traces
+
+_CONFIG_ANNOTATION = "tophub.config"
+
+Knob = int | str
+
+
+class Unfit(Exception):
+    """The config cannot schedule this function. The message says why."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """A point of a rule's space. No knob is tied to a shape, so it fits other shapes too."""
+
+    rule: str
+    knobs: tuple[tuple[str, Knob], ...]
+
+    @classmethod
+    def of(cls, rule: str, knobs: Mapping[str, Knob]) -> "Config":
+        return cls(rule, tuple(sorted(knobs.items())))
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.knobs)[name]
+
+    def replace(self, **knobs: Knob) -> "Config":
+        return Config.of(self.rule, {**dict(self.knobs), **knobs})
+
+    def to_json(self) -> dict[str, Knob]:
+        return {"rule": self.rule, **dict(self.knobs)}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Knob]) -> "Config":
+        knobs = dict(document)
+        return cls.of(str(knobs.pop("rule")), knobs)
+
+
+class Space(ABC):
+    """The schedules that one rule has for one function on one target."""
+
+    rule: str
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @abstractmethod
+    def pick(self) -> Config:
+        """The config that the rule expects to be fastest."""
+
+    @abstractmethod
+    def choices(self) -> Mapping[str, list[Knob]]:
+        """For each knob, the values that are worth a trial."""
+
+    @abstractmethod
+    def _schedule(self, schedule: Any, config: Config) -> None: ...
+
+    def is_sensible(self, config: Config) -> bool:
+        """Whether a search should spend a trial on this mixture of the knobs' values."""
+        return True
+
+    def neighbours(self, config: Config) -> list[Config]:
+        """The sensible configs that differ from `config` in one knob."""
+        changed = (
+            config.replace(**{name: value})
+            for name, values in self.choices().items()
+            for value in values
+        )
+        return [other for other in changed if other != config and self.is_sensible(other)]
+
+    def configs(self) -> Iterator[Config]:
+        """The whole space: the pick, then the others by how many knobs they change."""
+        queue = [self.pick()]
+        seen = set(queue)
+        for config in queue:
+            yield config
+            fresh = [other for other in self.neighbours(config) if other not in seen]
+            seen.update(fresh)
+            queue += fresh
+
+    def apply(self, config: Config) -> Any:
+        """The traced schedule of a config, which may come from a function of another shape."""
+        self._check(config)
+        schedule = tvm.s_tir.Schedule(self.module)
+        try:
+            self._schedule(schedule, config)
+            # Last, because a step that follows an annotation of the root changes the module that
+            # the schedule was made from.
+            root = schedule.get_sblock("root")
+            schedule.annotate(root, _CONFIG_ANNOTATION, json.dumps(config.to_json()))
+        except traces.TVM_ERRORS as error:
+            raise Unfit(f"the rule for a {self.rule} fails: {traces.cause(error)}") from error
+        return schedule
+
+    def _check(self, config: Config) -> None:
+        """A config may come from a stored trace, which anyone with a token can write."""
+        pick = self.pick()
+        if config.rule != self.rule or dict(config.knobs).keys() != dict(pick.knobs).keys():
+            raise Unfit(f"{config.to_json()} is not a config for a {self.rule}")
+        for name, value in config.knobs:
+            if type(value) is not type(pick[name]) or (isinstance(value, int) and value < 0):
+                raise Unfit(f"{name} cannot be {value!r}")
+
+
+def config_of(trace: Any) -> Config | None:
+    """The config that made a trace, given as TVM's object or as JSON; None if no rule made it."""
+    instructions, _ = trace if isinstance(trace, list | tuple) else traces.to_json(trace)
+    for kind, inputs, attributes, _ in instructions:
+        if kind == "Annotate" and list(attributes) == [_CONFIG_ANNOTATION]:
+            try:
+                # A trace's JSON puts quotes around a string, and escapes nothing.
+                return Config.from_json(json.loads(inputs[1][1:-1]))
+            except (ValueError, TypeError, LookupError):
+                return None
+    return None

@@ -1,0 +1,50 @@
+"""The target that a command line names, and whether this machine can run its code."""
+
+from typing import Any
+
+import tvm
+from tvm.target import codegen
+
+from tophub_server.core.errors import BadInput
+from tophub_server.core.targets.parsing import parse_asked_target
+from tophub_server.execution.machine import core_count
+from tophub_server.integrations.meta_schedule.offline import as_tvm_target
+
+NATIVE = "native"
+
+_INSTRUCTIONS = ("avx", "amx", "fma", "sse4", "xop", "sve", "sme", "dotprod", "i8mm", "fullfp16")
+"""The features that generated code uses. LLVM's list also holds its hints for tuning."""
+
+
+def resolve(text: str = NATIVE, threads: int | None = None) -> Any:
+    """`native` is this machine's processor, with all the cores that this process may use."""
+    if text == NATIVE:
+        options = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+        return tvm.target.Target(options | {"num-cores": threads or core_count()})
+    parsed = parse_asked_target(text)
+    if parsed.kind == "llvm" and (processor := parsed.options.get("mcpu")):
+        # TVM would print an error, and build for a generic processor.
+        triple = parsed.options.get("mtriple") or str(codegen.llvm_get_system_triple())
+        known = codegen.llvm_get_cpu_archlist(
+            tvm.target.Target({"kind": "llvm", "mtriple": triple})
+        )
+        if processor not in map(str, known):
+            raise BadInput(f"LLVM knows no processor {processor} for {triple}; try --target native")
+    target = as_tvm_target(parsed)
+    if threads and target.kind.name == "llvm":
+        return tvm.target.Target({**target.export(), "num-cores": threads})
+    return target
+
+
+def device_here(target: Any) -> Any | None:
+    """The device of this machine that runs the target's code, if it has one."""
+    if target.kind.name != "llvm":
+        device = tvm.device(target.get_target_device_type(), 0)
+        return device if device.exist else None
+    here = str(codegen.llvm_get_system_triple())
+    if str(target.attrs.get("mtriple") or here).partition("-")[0] != here.partition("-")[0]:
+        return None
+    added = {str(name)[1:] for name in target.attrs.get("mattr", ()) if name.startswith("+")}
+    needed = added | set(map(str, codegen.llvm_get_cpu_features(target)))
+    lacking = needed - set(map(str, codegen.llvm_get_cpu_features(resolve())))
+    return None if any(name.startswith(_INSTRUCTIONS) for name in lacking) else tvm.cpu()

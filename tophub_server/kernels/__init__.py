@@ -1,1 +1,0 @@
-"""Each template's schedule for a given config, on today's TVM."""
