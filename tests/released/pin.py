@@ -1,4 +1,4 @@
-"""`python -m tests.released.pin CHECKOUT NAME` pins a release in the folder NAME beside this file.
+"""`python -m tests.released.pin CHECKOUT NAME` keeps the files that a release writes, in NAME.
 
 Run it once for each release, with that release checked out in CHECKOUT. It needs `make legacy-tvm`.
 """
@@ -9,8 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.released import surface, usage
-from tests.support.servers import Server
+import onnx
+
+from tests.released import relax_build, usage
+from tests.support.servers import Server, tophub
 
 WRITE_SPOOL_AND_JOURNAL = f"""
 import pathlib, sys
@@ -27,23 +29,33 @@ Journal(folder / "journal.jsonl", "circumstances").add("work", verdict)
 """
 
 
+def pin_autotvm(checkout, folder, server, legacy_python):
+    server.upload(usage.PACKAGE, usage.LOG).raise_for_status()
+    locked = usage.build(checkout, legacy_python, server.url, folder / "tophub.lock")
+    (folder / "kernels.json").write_text(json.dumps(locked) + "\n")
+
+
+def pin_relax(checkout, folder, server):
+    onnx.save(relax_build.TUNED, server.folder / "tuned.onnx")
+    options = "--package", "tuning", "--target", "llvm", "--threads", 1, "--minutes", 0.2
+    tophub("tune", "tuned.onnx", *options, env=server.env, cwd=server.folder).check_returncode()
+    records = server.get("/v1/packages/tuning/versions/newest/log").content
+    (folder / "tuned.jsonl").write_bytes(records)
+    server.upload(relax_build.PACKAGE, records, version="v0.01").raise_for_status()
+    program = relax_build.__file__, server.url, folder / "relax.lock"
+    (folder / "relax-kernels.json").write_text(usage.run(sys.executable, checkout, *program))
+
+
 def pin(checkout, folder, legacy_python):
     folder.mkdir()
-    for part in surface.PARTS:
-        (folder / f"{part}.txt").write_text(usage.describe(checkout, part, legacy_python))
     program = "-c", WRITE_SPOOL_AND_JOURNAL, folder
     usage.run(sys.executable, checkout, *program, stdin=usage.LOG.decode())
     with tempfile.TemporaryDirectory() as home:
         server = Server(home, "--no-starter")
         server.env["PYTHONPATH"] = str(checkout)
         with server:
-            server.upload(usage.PACKAGE, usage.LOG).raise_for_status()
-            locks = folder / "tophub.lock", None
-            locked, free = usage.build(
-                checkout, legacy_python, server.url, folder / "cache", *locks
-            )
-    (folder / "kernels.json").write_text(json.dumps({"locked": locked, "free": free}) + "\n")
-    (folder / "cache/pruned").unlink()
+            pin_autotvm(checkout, folder, server, legacy_python)
+            pin_relax(checkout, folder, server)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 from tests.support.client_logs import line
@@ -10,11 +9,11 @@ from tests.support.servers import clean_environment
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-RELEASES = sorted(path.parent for path in HERE.glob("*/routes.txt"))
+RELEASES = sorted(path.parent for path in HERE.glob("*/tophub.lock"))
 
 URL = "http://tophub.test"
-"""Caches and spools are filed under the server's address, and a test server's port changes. So
-clients are given this address, and the test server as their proxy."""
+"""Spools are filed under the server's address, and a test server's port changes. So a spool's
+client is given this address, and the test server as its proxy."""
 PACKAGE, SPOOLED_PACKAGE = "released-team", "released-spool"
 
 
@@ -54,18 +53,15 @@ def run(python, checkout, *arguments, proxy=None, stdin=None):
     return done.stdout
 
 
-def describe(checkout, part, legacy_python):
-    python = legacy_python if part == "integrations.autotvm" else sys.executable
-    return run(python, checkout, HERE / "surface.py", part)
-
-
-def build(checkout, legacy_python, proxy, cache, *locks):
-    """A strict Relay build with each lock file, or None. Gives the hashes of its kernels."""
-    client = {"url": URL, "cache": cache, "retries": 0}
-    options = {"client": client, "package": PACKAGE, "strict": True, "suggest": True, **NETWORK}
-    calls = [json.dumps(["build", options | {"lock": lock}], default=str) for lock in locks]
+def build(checkout, legacy_python, url, lock):
+    """A strict Relay build with a lock file. Returns the hashes of its kernels."""
+    call = json.dumps(["build", build_options(url, lock)])
     program = ROOT / "tests/support/tvm019_client.py"
-    output = run(legacy_python, checkout, program, proxy=proxy, stdin="\n".join(calls))
-    answers = [json.loads(answer) for answer in output.splitlines()]
-    assert all("value" in a and not a["value"]["error"] for a in answers), answers
-    return [answer["value"]["value"] for answer in answers]
+    report = json.loads(run(legacy_python, checkout, program, stdin=call))["value"]
+    assert not report["error"], report["error"]
+    return report["value"]
+
+
+def build_options(url, lock):
+    options = {"package": PACKAGE, "strict": True, "suggest": True, "lock": str(lock)}
+    return {"client": {"url": url, "cache": False}, **options, **NETWORK}

@@ -111,14 +111,13 @@ class Client:
         and has a `from_cache` finding. If the cache lacks any, `NotCached` is raised.
         """
         packages = [package] if isinstance(package, str) else list(package or ())
-        scope: dict[str, Any] = {
+        scope = {
             "package": packages or None,
             "suggest": suggest,
             "same_model": same_model,
+            "prefer": prefer,
+            "missing_ok": missing_ok,
         }
-        # Defaults are left out, since the scope is part of the key of every cached answer.
-        scope.update({"prefer": prefer} if prefer != "tvm" else {})
-        scope.update({"missing_ok": True} if missing_ok else {})
         return self._reads.lookup(scope, [dict(query) for query in queries], count)
 
     def upload(

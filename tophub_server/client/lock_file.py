@@ -48,6 +48,9 @@ class LockFile:
             targets[target] = {"packages": list(named), "configs": {}}
         return [self._verify(name) for name in targets[target]["packages"]]
 
+    def targets(self) -> list[str]:
+        return list(self._document["targets"])
+
     def answers(self, target: str) -> dict[str, Any]:
         """What each question was given, for the caller to read and add to."""
         given: dict[str, Any] = self._document["targets"][target]["configs"]

@@ -34,12 +34,7 @@ class Reads:
         except TopHubError as error:
             if self._cache is None or not is_outage(error):
                 raise
-            # An answer by TVM's rule is better than none.
-            plain = {name: scope[name] for name in ("package", "suggest", "same_model")}
-            recalled = [
-                self._recall(_cache_key(scope, [query])) or self._recall(_cache_key(plain, [query]))
-                for query in asked[len(results) :]
-            ]
+            recalled = [self._recall(_cache_key(scope, [query])) for query in asked[len(results) :]]
             return _all_of([*results, *map(_cached_result, recalled)], error)
         return results
 

@@ -105,42 +105,83 @@ def retune(configs, form=list):
     configs[name] = form(knobs)
 
 
+def as_in_the_first_release(lock, record=None):
+    """That release wrote no mark, and only the hash of a suggestion."""
+
+    def change(configs):
+        del configs["prefer"]
+        for name, held in configs.items():
+            if isinstance(held, list):
+                configs[name] = digest(held)
+            elif held and record:
+                configs[name] = digest(json.loads(record)["config"]["entity"])
+
+    edit_configs(lock, change)
+
+
 def test_a_suggestion_is_kept_whether_the_lock_holds_it_or_only_its_hash(build, lock):
     options = {"shape": [2, 16], "suggest": True}
-    today, written = build(**options), lock.read_text()
+    today = build(**options)
     edit_configs(lock, retune)
     held = build(**options)
     assert "the suggestion that the lock file holds" in held["printed"]
-    lock.write_text(written)
-    edit_configs(lock, lambda configs: retune(configs, digest))
+    as_in_the_first_release(lock)
     assert build(**options)["value"] == held["value"] != today["value"]
+    assert "tile_k" in lock.read_text()
 
 
-@pytest.mark.parametrize(
-    ("held", "why"), [("0" * 64, "no longer gives the same config"), ([1], "is no config")]
-)
-def test_a_suggestion_that_cannot_be_repeated_fails_the_build(build, lock, held, why):
+@pytest.mark.parametrize("held", ["0" * 64, [1]])
+def test_a_suggestion_that_cannot_be_repeated_fails_only_the_build_that_needs_it(build, lock, held):
     build(shape=[2, 16], suggest=True)
     edit_configs(lock, lambda configs: retune(configs, lambda _: held))
-    assert why in build(shape=[2, 16], suggest=True)["error"]
+    as_in_the_first_release(lock)
+    assert "is no config" in build(shape=[2, 16], suggest=True)["error"]
+    assert build()["error"] is None
 
 
-@pytest.mark.parametrize("same_model", [False, True])
-def test_a_lock_without_a_preference_keeps_the_record_of_tvms_rule(build, server, lock, same_model):
+@pytest.fixture
+def locked_by_tvms_rule(build, server, lock):
+    """The options of a build whose old lock holds a foreign record, beside an own one."""
     package, zen3 = new_package(), f"{X86} -mcpu=znver3"
     foreign = dense(cost=0.1, tile=8, target=f"{X86} -mcpu=skylake-avx512")
     server.upload(package, dense(target=zen3) + foreign).raise_for_status()
-    options = {"package": package, "target": zen3, "same_model": same_model, "suggest": True}
+    options = {"package": package, "target": zen3, "suggest": True}
     assert build(**options)["outcomes"][0]["fit"] == "own"
+    as_in_the_first_release(lock, foreign)
+    return options
 
-    def as_released(configs):
-        del configs["prefer"]
-        hashed = digest(json.loads(foreign)["config"]["entity"])
-        configs.update({name: hashed for name, held in configs.items() if held})
 
-    edit_configs(lock, as_released)
-    (outcome,) = build(**options)["outcomes"]
-    assert (outcome["status"], outcome["fit"]) == ("hit", "foreign")
+@pytest.mark.parametrize("same_model", [False, True])
+def test_an_old_lock_is_rewritten_once_and_keeps_its_record(
+    build, lock, locked_by_tvms_rule, same_model
+):
+    files = [lock.read_bytes()]
+    for _ in range(2):
+        (outcome,) = build(**locked_by_tvms_rule, same_model=same_model)["outcomes"]
+        assert (outcome["status"], outcome["fit"]) == ("hit", "foreign")
+        files.append(lock.read_bytes())
+    assert files[0] != files[1] == files[2]
+
+
+def test_a_migrated_lock_does_not_build_a_retired_record(build, server, locked_by_tvms_rule):
+    (outcome,) = build(**locked_by_tvms_rule)["outcomes"]
+    line = int(outcome["source"].split()[-1])
+    server.retire(line, package=locked_by_tvms_rule["package"]).raise_for_status()
+    assert "wrong on the board" in build(**locked_by_tvms_rule)["error"]
+
+
+def test_an_old_lock_is_left_alone_while_the_server_is_down(
+    build, lock, proxy, locked_by_tvms_rule
+):
+    written, proxy.fault = lock.read_bytes(), HANG_UP
+    assert "cannot go on without answers" in build(**locked_by_tvms_rule)["error"]
+    assert lock.read_bytes() == written
+
+
+def test_a_rule_that_was_edited_is_named(build, lock, locked_by_tvms_rule):
+    build(**locked_by_tvms_rule)
+    lock.write_text(lock.read_text().replace('"tvm"', "7"))
+    assert "is no rule" in build(**locked_by_tvms_rule)["error"]
 
 
 def test_a_lock_for_other_packages_is_refused(build):

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 from tvm.autotvm.task.space import ConfigEntity
 
 from tophub_server.client import Client, Unreachable
-from tophub_server.client.lock_file import LockError, LockFile
+from tophub_server.client.lock_file import LockFile
 from tophub_server.integrations.autotvm import lock as locking
 from tophub_server.integrations.autotvm.outcomes import Fit, Status
 from tophub_server.integrations.autotvm.questions import Question
@@ -33,6 +33,8 @@ class Answer:
     source: str | None = None
     reasons: tuple[str, ...] = ()
     fit: Fit | None = None
+    gives_way: bool = False
+    """Whether an enclosing context's record or a suggestion is preferred to this config."""
 
 
 class Asker:
@@ -58,16 +60,8 @@ class Asker:
 
     def stored(self, question: Question) -> Answer:
         """A miss is not counted here, since another template may yet answer the operator."""
-        result = self._result(question, count=False)
-        old_lock = None if self.prefers_device(question) else self._lock
-        if (
-            old_lock
-            and result
-            and self._same_model
-            and locking.differs(old_lock, question, result["record"])
-        ):
-            # In release 0.1, `same_model` let another processor's record win.
-            result = self._result(question, count=False, any_model=True)
+        rule = locking.rule(self._lock, question) if self._lock else {}
+        result = self._result(question, count=False, **rule)
         if result is None:
             return Answer("miss", reasons=(_UNKNOWN,))
         record, reasons = result["record"], _reasons(result)
@@ -76,13 +70,13 @@ class Asker:
         if record is None:
             return Answer("miss", reasons=reasons or (_NEVER_TUNED,))
         version = "{package}@{version}".format_map(result["source"])
-        # Release 0.1 gives no fit, from its server or from its cache.
-        fit, costs = result.get("fit"), record["result"][0]
-        cost = sum(costs) / len(costs) + result["searched"].index(version) * HANDICAP
-        if self.prefers_device(question):
-            cost += _FIT_HANDICAPS[fit or "own"]
+        fit, costs = result["fit"], record["result"][0]
+        # TVM's rule takes no account of the fit.
+        rank = "own" if rule else fit
+        handicap = _FIT_HANDICAPS[rank] + result["searched"].index(version) * HANDICAP
+        config = _config(record["config"], sum(costs) / len(costs) + handicap)
         source = f"{version} line {result['source']['line']}"
-        return Answer(result["status"], _config(record["config"], cost), source, reasons, fit)
+        return Answer(result["status"], config, source, reasons, fit, gives_way=rank == "foreign")
 
     def suggested(self, question: Question) -> Answer:
         result = self._result(question, count=False, suggest=True)
@@ -102,25 +96,15 @@ class Asker:
     def count_miss(self, question: Question) -> None:
         self._result(question, count=True)
 
-    def prefers_device(self, question: Question) -> bool:
-        """False for a target that release 0.1 locked. The question must have been asked."""
-        return not self._lock or locking.preference(self._lock, question) == "device"
-
-    def _result(
-        self, question: Question, *, count: bool, suggest: bool = False, any_model: bool = False
-    ) -> dict[str, Any] | None:
+    def _result(self, question: Question, **options: Any) -> dict[str, Any] | None:
+        options = {"prefer": "device", "same_model": self._same_model, **options}
         try:
             (result,) = self._client.lookup(
-                [question.to_json()],
-                package=self._sources(question),
-                suggest=suggest,
-                same_model=self._same_model and not any_model,
-                count=count,
-                prefer="device" if self.prefers_device(question) else "tvm",
+                [question.to_json()], package=self._sources(question), **options
             )
         except Unreachable as error:
             if self._lock:
-                raise LockError(f"a locked build cannot go on without answers: {error}") from None
+                raise locking.unanswered(error) from None
             self._outage = self._client.outage
             return None
         self._outage = self._client.outage or self._outage

@@ -16,6 +16,7 @@ from tophub_server.client import Client
 from tophub_server.client.lock_file import LockFile
 from tophub_server.integrations.autotvm import selection
 from tophub_server.integrations.autotvm.answers import Answer, Asker
+from tophub_server.integrations.autotvm.lock_migration import migrate
 from tophub_server.integrations.autotvm.outcomes import MissingSchedule, Outcome, summarise
 from tophub_server.integrations.autotvm.questions import Question, plain, question_of
 
@@ -86,6 +87,8 @@ class TopHub(DispatchContext):  # type: ignore[misc]
         path = self._lock_path
         pinned = [*(f"with {name}" for name in self._first), *self._packages]
         self._start(LockFile(path, self._client, pinned) if path else None)
+        if self._lock:
+            migrate(self._lock, self._client, self._same_model)
         undo = ExitStack()
         undo.enter_context(selection.wrapped(self._select))
         super().__enter__()
@@ -125,14 +128,10 @@ class TopHub(DispatchContext):  # type: ignore[misc]
 
     def _answer(self, question: Question, target: Any, workload: Any) -> Answer:
         answer = self._asker.stored(question)
-        if answer.config is not None and not self._gives_way(question, answer):
+        if answer.config is not None and not answer.gives_way:
             return answer
         outer = self._old_ctx.query(target, workload)
         return answer if outer.is_fallback else Answer("local", outer)
-
-    def _gives_way(self, question: Question, answer: Answer) -> bool:
-        """Whether it is a foreign record, in a build that is not locked to TVM's own choice."""
-        return answer.fit == "foreign" and self._asker.prefers_device(question)
 
     def _select(self, select: Callable[[], Any]) -> Any:
         """Lets Relay choose a template, and choose again if a suggestion gives it a config."""
@@ -156,7 +155,7 @@ class TopHub(DispatchContext):  # type: ignore[misc]
         is_new = question not in self._outcomes
         if is_new:
             answer = self._answers[question]
-            if answer.status == "miss" or self._gives_way(question, answer):
+            if answer.status == "miss" or answer.gives_way:
                 if selection.has_another_tuner():
                     return False
                 self._asker.count_miss(question)

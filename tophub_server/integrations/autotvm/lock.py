@@ -2,82 +2,58 @@
 
 from __future__ import annotations
 
-import itertools
 import json
-import math
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
+from tophub_server.client import Unreachable
 from tophub_server.client.files import digest
-from tophub_server.client.lock_file import LockFile
+from tophub_server.client.lock_file import LockError, LockFile
 from tophub_server.integrations.autotvm.questions import Question
 
-MAX_TRIES = 1_000_000
-"""Configs that are hashed in search of one that a lock file knows by its hash alone."""
+SUGGESTION, RULE = "suggestion for ", "rule for "
+"""An entry's name is its workload as JSON, after one of these prefixes or none."""
+MARK = {"prefer": "device"}
+"""A target's entries include this one, unless they still need `lock_migration`."""
+TVM_RULES: list[dict[str, Any]] = [{"prefer": "tvm", "same_model": same} for same in (True, False)]
 
 
-def preference(lock: LockFile, question: Question) -> str:
-    """A target that release 0.1 locked keeps TVM's rule, by which its records were picked."""
-    held = lock.answers(question.target)
-    if not held:
-        held["prefer"] = "device"
-    return "device" if held.get("prefer") == "device" else "tvm"
+def rule(lock: LockFile, question: Question) -> dict[str, Any]:
+    """The lookup options that picked the held record, if they are not the build's own."""
+    name = RULE + json.dumps(question.workload)
+    held = lock.answers(question.target).get(name) if question.target in lock.targets() else None
+    if held is not None and held not in TVM_RULES:
+        raise lock.error(f"its {name} is no rule")
+    return held or {}
+
+
+def hash_of(record: dict[str, Any] | None) -> str | None:
+    return digest(record["config"]["entity"]) if record else None
 
 
 def hold_record(
     lock: LockFile, question: Question, record: dict[str, Any] | None, why: Sequence[str]
 ) -> None:
-    """A record that has been withdrawn must not be built from the lock, so a change is an error."""
-    if differs(lock, question, record):
-        raise _changed(lock, question, why)
-
-
-def differs(lock: LockFile, question: Question, record: dict[str, Any] | None) -> bool:
-    """From the record that is held. The first that a question gets is held from then on."""
-    found = digest(record["config"]["entity"]) if record else None
-    return bool(
-        lock.answers(question.target).setdefault(json.dumps(question.workload), found) != found
-    )
+    """Holds a question's first record. Another one later is an error: the first was withdrawn."""
+    held = lock.answers(question.target)
+    held.update(MARK)
+    if held.setdefault(json.dumps(question.workload), hash_of(record)) != hash_of(record):
+        change = f"the server no longer gives the same config for {question.workload}"
+        raise lock.error(". ".join([change, *(reason.rstrip(".") for reason in why)]))
 
 
 def hold_suggestion(
     lock: LockFile, question: Question, offered: list[Any] | None
 ) -> list[Any] | None:
-    """The knobs that the build was first given, whatever the server suggests today."""
-    name = f"suggestion for {json.dumps(question.workload)}"
-    held = lock.answers(question.target).setdefault(name, offered)
-    if isinstance(held, str):
-        # Release 0.1 kept only the hash, and suggested by other rules.
-        tries = itertools.islice(_variations(offered), MAX_TRIES) if offered else ()
-        held = next((knobs for knobs in tries if digest(knobs) == held), None)
-        if held is None:
-            raise _changed(lock, question, ())
+    """Returns the knobs that the build was first given, whatever the server suggests today."""
+    name = SUGGESTION + json.dumps(question.workload)
+    held: list[Any] | None = lock.answers(question.target).setdefault(name, offered)
     if held is not None and not _are_knobs(held):
         raise lock.error(f"its {name} is no config")
-    return held  # type: ignore[no-any-return]
+    return held
 
 
-def _variations(knobs: list[Any]) -> Iterator[list[Any]]:
-    """All that a CPU template's suggestion may have been, those with the fewest changes first."""
-    others = [[value for value in _values(knob) if value != knob[2]] for knob in knobs]
-    for count in range(len(knobs) + 1):
-        for changed in itertools.combinations(range(len(knobs)), count):
-            values = [others[at] if at in changed else [knob[2]] for at, knob in enumerate(knobs)]
-            for chosen in itertools.product(*values):
-                yield [[name, kind, value] for (name, kind, _), value in zip(knobs, chosen)]
-
-
-def _values(knob: list[Any]) -> list[Any]:
-    _, kind, value = knob
-    if kind == "sp":
-        extent = math.prod(value)
-        sizes = [size for size in range(1, min(extent, 1024) + 1) if extent % size == 0]
-        return [[extent // size, *[1] * (len(value) - 2), size] for size in sizes]
-    if kind == "an":
-        marks = itertools.product(("none", "unroll", "vec"), repeat=len(value))
-        return [list(each) for each in marks if each.count("vec") <= 1]
-    if kind == "re":
-        return [[*value[:-3], *last] for last in ((7, 8, 9), (9, 7, 8))]
-    return [True, False] if isinstance(value, bool) else [1, 2]
+def unanswered(error: Unreachable) -> LockError:
+    return LockError(f"a locked build cannot go on without answers: {error}")
 
 
 def _are_knobs(value: Any) -> bool:
@@ -85,8 +61,3 @@ def _are_knobs(value: Any) -> bool:
         isinstance(knob, list) and len(knob) == 3 and knob[1] in ("sp", "re", "an", "ot")
         for knob in value
     )
-
-
-def _changed(lock: LockFile, question: Question, why: Sequence[str]) -> Exception:
-    change = f"the server no longer gives the same config for {question.workload}"
-    return lock.error(". ".join([change, *(reason.rstrip(".") for reason in why)]))
