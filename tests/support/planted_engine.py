@@ -37,14 +37,14 @@ IN_KERNEL = {
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "gated": wait_for_gate,
     "damage": lambda: damage.append(True),
-    "noise": lambda: os.write(1, b'{"answer": "noise"}\n'),
+    "noise": lambda: os.write(1, b'{"value": "noise"}\n'),
 }
 IN_ENGINE = {"compiler_segfault": segfault, "exception": lambda: 1 / 0}
 
 
 def validate(case):
     from tophub_server.core.verdicts import Verdict
-    from tophub_server.validation.stage import running
+    from tophub_server.execution.protocol import running
 
     fault = "none" if case.module else case.record.config["planted"]
     with (FOLDER / "runs").open("a") as runs:

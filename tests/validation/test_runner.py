@@ -19,9 +19,10 @@ from tests.support.validating import (
     vta_line,
 )
 from tophub_server.core.errors import BadInput
+from tophub_server.execution.children import Stopped
 from tophub_server.service.eligibility import refutes
 from tophub_server.validation.case import Options
-from tophub_server.validation.runner import Runner, Settings, Stopped
+from tophub_server.validation.runner import Runner, Settings
 
 planted = pytest.fixture(planted_engine)
 

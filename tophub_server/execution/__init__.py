@@ -1,1 +1,1 @@
-"""Where code runs: child processes, their protocol, the timer, and this machine."""
+"""Where code runs: child processes, their protocol, the timer, devices, and this machine."""

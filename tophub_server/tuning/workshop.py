@@ -1,16 +1,13 @@
 """The warm children that build and time candidates: all build at once, then one times at a time."""
 
-import json
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Self
 
 from tophub_server.core.errors import BadInput
+from tophub_server.execution.children import CannotStart, Child, Limits, clean_environment
 from tophub_server.execution.machine import child_count, child_memory_mib, core_count
-from tophub_server.execution.process import Child, ChildLost, Limits, clean_environment
-from tophub_server.tuning import child
+from tophub_server.execution.protocol import CallFailed
 from tophub_server.tuning.values import Options
 
 TUNERS = {
@@ -18,7 +15,6 @@ TUNERS = {
     "legacy": "tophub_server.tuning.child.autotvm:TemplateTuner",
 }
 
-_PROGRAM = Path(child.__file__).with_name("__main__.py")
 _MOST_JOBS = 8
 _PATIENT_SECONDS = 300.0
 """For what is no candidate's doing, such as importing TVM."""
@@ -28,37 +24,42 @@ _RECOVERY_SECONDS = 1000.0
 
 Times = list[list[float]]
 
-
-class Failed(Exception):
-    """A request came to nothing, for the reason in the message."""
+Failed = CallFailed
 
 
 class Workshop:
     def __init__(self, options: Options) -> None:
         self.jobs = options.jobs or min(child_count(), _MOST_JOBS)
-        self._command = [options.python or sys.executable, str(_PROGRAM), TUNERS[options.engine]]
         self._memory_mib = child_memory_mib(self.jobs + 1)
         self._timeout = options.timeout
-        self._children: dict[int, Child] = {}
+        # Children take turns, so each may use all cores, and none may pin its threads.
+        environment = clean_environment() | {
+            "TVM_NUM_THREADS": str(core_count()),
+            "TVM_BIND_THREADS": "0",
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        served = "tophub_server.tuning.child.calls:TunerCalls", TUNERS[options.engine]
+        self._children = [
+            Child(*served, python=options.python, environment=environment) for _ in range(self.jobs)
+        ]
         self._threads = ThreadPoolExecutor(self.jobs, "tune")
-        self._is_closed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._is_closed = True
-        for each in list(self._children.values()):
-            each.kill()
+        for child in self._children:
+            child.cancel()
         self._threads.shutdown()
-        for number in list(self._children):
-            self._dismiss(number)
+        for child in self._children:
+            child.stop()
 
     def start(self) -> None:
         try:
-            self.ask("ready")
+            self._children[0].start(Limits(_PATIENT_SECONDS))
         except Failed as failure:
-            raise BadInput(f"{self._command[0]} cannot tune: {failure}") from None
+            raise BadInput(f"{self._children[0].python} cannot tune: {failure}") from None
 
     def require_device(self, kind: str, rpc: tuple[str, int] | None) -> None:
         """Ends the run if the device has gone, since every later trial would fail for nothing."""
@@ -67,9 +68,9 @@ class Workshop:
         except Failed as failure:
             raise BadInput(f"the device was lost, and nothing is published: {failure}") from None
 
-    def ask(self, do: str, **arguments: Any) -> Any:
-        """Call a method of `child.server.Requests`. The first child holds each search's state."""
-        return self._ask(0, _PATIENT_SECONDS, do, **arguments)
+    def ask(self, method: str, **arguments: Any) -> Any:
+        """Call a method of `child.calls.TunerCalls`. The first child holds each search's state."""
+        return self._ask(0, _PATIENT_SECONDS, method, **arguments)
 
     def race(
         self, kernel: str, races: Sequence[Sequence[str]], is_final: bool = False
@@ -90,44 +91,19 @@ class Workshop:
                 times: Times = self._ask(number, self._timeout, "race", **request)
             except Failed as failure:
                 # A failed run leaves a GPU's context unusable.
-                self._dismiss(number)
+                self._children[number].stop()
                 return failure
             if self._children[number].resident_mib() > self._memory_mib / 2:
-                self._dismiss(number)
+                self._children[number].stop()
             return times
 
         # The list is complete, and so every build is over, before the first timing starts.
         failures = list(self._threads.map(build, range(len(races))))
         return [failure or run(number) for number, failure in enumerate(failures)]
 
-    def _ask(self, number: int, seconds: float, do: str, /, **arguments: Any) -> Any:
-        request = json.dumps({"do": do, **arguments}).encode()
+    def _ask(self, number: int, seconds: float, method: str, /, **arguments: Any) -> Any:
+        limits = Limits(seconds, self._memory_mib)
         try:
-            answer = self._child(number).ask(request, Limits(seconds, self._memory_mib))
-        except ChildLost as lost:
-            self._dismiss(number)
-            raise Failed(str(lost)) from None
-        if "error" in answer:
-            raise Failed(answer["error"])
-        return answer["value"]
-
-    def _child(self, number: int) -> Child:
-        if self._is_closed:
-            raise Failed("the run has ended")
-        if number not in self._children:
-            # Children take turns, so each may use all cores, and none may pin its threads.
-            environment = clean_environment() | {
-                "TVM_NUM_THREADS": str(core_count()),
-                "TVM_BIND_THREADS": "0",
-                "OMP_NUM_THREADS": "1",
-                "OPENBLAS_NUM_THREADS": "1",
-            }
-            try:
-                self._children[number] = Child(self._command, environment)
-            except OSError as error:
-                raise BadInput(f"cannot start {self._command[0]}: {error.strerror}") from None
-        return self._children[number]
-
-    def _dismiss(self, number: int) -> None:
-        if dismissed := self._children.pop(number, None):
-            dismissed.close()
+            return self._children[number].call(method, limits=limits, **arguments)
+        except CannotStart as error:
+            raise BadInput(str(error)) from None

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
-from pathlib import Path
-from typing import ParamSpec
+from typing import Any, ParamSpec
+
+import msgspec
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Record
-from tophub_server.core.targets import Target
+from tophub_server.core.records.keys import freeze
+from tophub_server.core.targets import Target, parse_target
 from tophub_server.core.verdicts import Verdict
-from tophub_server.validation.legacy_child.failures import Failure
+from tophub_server.execution.protocol import Refusal
 
 _P = ParamSpec("_P")
 
@@ -32,7 +34,7 @@ class Options:
     """The interpreter of the user's own TVM. If set, the `legacy` engine does the work."""
     spare_python: str | None = None
     """Such an interpreter, for only the records that `current` cannot judge."""
-    pack: Path | None = None
+    pack: str | None = None
     """A folder in which to leave each correct CUDA kernel, for a GPU on another machine."""
     pack_arch: str | None = None
     """What to compile those for, if not for the record's own device."""
@@ -55,16 +57,40 @@ class Case:
     module: bytes | None = None
     """The workload line of a MetaSchedule record."""
 
+    def to_json(self) -> dict[str, Any]:
+        parts = {"record": self.record, "signature": self.signature, "options": self.options}
+        return dict(msgspec.to_builtins({**parts, "module": self.module}))
 
-def failures_as_verdicts(check: Callable[_P, Verdict]) -> Callable[_P, Verdict]:
-    """Lets any step of a check have the last word, by raising `Failure`."""
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Case":
+        """JSON has no tuples, so the values of keys and knobs are frozen again."""
+        record = msgspec.convert(document["record"], Record)
+        knobs = tuple(knob._replace(value=freeze(knob.value)) for knob in record.config.knobs)
+        signature = msgspec.convert(document["signature"], Signature)
+        return cls(
+            replace(record, key=freeze(record.key), config=replace(record.config, knobs=knobs)),
+            signature.with_fields((name, freeze(value)) for name, value in signature.fields),
+            parse_target(record.target),
+            msgspec.convert(document["options"], Options),
+            msgspec.convert(document["module"], bytes | None),
+        )
+
+
+def verdict_of(refusal: Refusal) -> Verdict:
+    """Only a `RecordFailed` says something about the record."""
+    fields = {"verdict": "unsupported", "evidence": None, **refusal.fields}
+    return Verdict(reason=str(refusal), **fields)
+
+
+def refusals_as_verdicts(check: Callable[_P, Verdict]) -> Callable[_P, Verdict]:
+    """Lets any step of a check have the last word, by raising a `Refusal`."""
 
     @wraps(check)
     def checked(*arguments: _P.args, **keywords: _P.kwargs) -> Verdict:
         try:
             return check(*arguments, **keywords)
-        except Failure as failure:
-            return Verdict(**failure.fields, metrics=failure.metrics)
+        except Refusal as refusal:
+            return verdict_of(refusal)
 
     return checked
 

@@ -1,7 +1,6 @@
 """The journal that lets an interrupted run resume: one JSON line for each finished verdict."""
 
 import platform
-import subprocess
 import sys
 import threading
 from collections.abc import Mapping
@@ -13,7 +12,8 @@ import msgspec
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.verdicts import Verdict
-from tophub_server.validation.legacy_child import fingerprint
+from tophub_server.execution.children import Child, Limits
+from tophub_server.execution.protocol import CallFailed
 
 _HEADER = b'{"tophub_journal": 1}\n'
 
@@ -80,11 +80,9 @@ def circumstances(legacy_python: str | None, environment: Mapping[str, str]) -> 
 
 
 def _fingerprint(python: str, packages: list[str], environment: Mapping[str, str]) -> str:
-    command = [python, fingerprint.__file__, *packages]
+    child = Child("tophub_server.validation.fingerprint", python=python, environment=environment)
     try:
-        output = subprocess.check_output(
-            command, env=environment, stdin=subprocess.DEVNULL, text=True, timeout=120
-        )
-    except (OSError, subprocess.SubprocessError) as error:
+        with child:
+            return str(child.call("fingerprint", packages=packages, limits=Limits(seconds=120)))
+    except CallFailed as error:
         raise BadInput(f"cannot tell which TVM {python} has: {error}") from None
-    return output.strip()

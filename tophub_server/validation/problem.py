@@ -9,7 +9,7 @@ import numpy as np
 
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.validation import compare
-from tophub_server.validation.legacy_child.failures import Unsupported
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.references import Array
 
 MAX_BYTES = 1 << 30

@@ -1,10 +1,9 @@
 """Validates records in a pool of warm child processes. This process never imports TVM."""
 
-import pickle
-import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -15,26 +14,24 @@ from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN, Registry
 from tophub_server.core.verdicts import FAULTS, RULES_VERSION, Verdict
-from tophub_server.execution.machine import child_count, child_memory_mib, core_count
-from tophub_server.execution.process import (
+from tophub_server.execution.children import (
     Child,
     ChildLost,
     Limits,
+    Raised,
+    Stopped,
     Terminated,
     TimedOut,
     clean_environment,
 )
+from tophub_server.execution.machine import child_count, child_memory_mib, core_count
+from tophub_server.execution.protocol import CallFailed
 from tophub_server.validation.case import Options
 from tophub_server.validation.journal import Journal, circumstances
 from tophub_server.validation.triage import Work, prepare, remarks
 
 DEFAULT_TIMEOUT = 300.0
-_CHILD = (sys.executable, "-P", "-m", "tophub_server.validation.child")
 _TVM_ENGINES = ("cpu", "cuda", "meta_schedule")
-
-
-class Stopped(Exception):
-    """The runner was closed, so the work in hand has no verdict."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,15 +60,18 @@ class Runner:
         # An RPC server serves one session at a time, and the others would time out waiting.
         self.jobs = 1 if settings.options.rpc else settings.jobs or child_count()
         self._limits = Limits(settings.timeout, settings.memory_mib or child_memory_mib(self.jobs))
-        self._environment = _child_environment(self.jobs)
+        environment = _child_environment(self.jobs)
         python = settings.options.python or settings.options.spare_python
         self._journal = settings.journal and Journal(
-            settings.journal, circumstances(python, self._environment)
+            settings.journal, circumstances(python, environment)
         )
         self._threads = ThreadPoolExecutor(self.jobs, "validate")
         self._lock = threading.Lock()
-        self._idle: list[Child] = []
-        self._busy: set[Child] = set()
+        self._children = [
+            Child("tophub_server.validation.child", environment=environment)
+            for _ in range(self.jobs)
+        ]
+        self._idle = list(self._children)
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -121,16 +121,15 @@ class Runner:
     def rest(self) -> None:
         """End the idle children, to give their memory back."""
         with self._lock:
-            idle, self._idle = self._idle, []
-        for child in idle:
-            child.close()
+            for child in self._idle:
+                child.stop()
 
     def close(self) -> None:
         """End all children. A `validate` in another thread raises `Stopped`."""
         with self._lock:
             self._closed = True
-            for child in self._busy:
-                child.kill()
+        for child in self._children:
+            child.cancel()
         self._threads.shutdown()
         self.rest()
 
@@ -157,43 +156,40 @@ class Runner:
 
     def _attempt(self, work: Work, fresh: bool) -> tuple[Verdict, bool]:
         """The verdict, and whether an earlier record's damage or an outside stop may explain it."""
-        try:
-            child = self._take(fresh)
-        except OSError as error:
-            return Verdict("unsupported", None, f"cannot start a child process: {error}"), False
-        doubtful, reusable = child.answers > 0, False
-        try:
-            answer = child.ask(pickle.dumps((work.engine, work.case)), self._limits)
-            verdict = msgspec.convert(answer, Verdict)
-            roomy = child.resident_mib() < self._limits.memory_mib / 2
-            reusable = roomy and not _may_corrupt(verdict)
-        except TimedOut as lost:
-            verdict = Verdict("timeout", None, str(lost))
-        except ChildLost as lost:
-            verdict = Verdict("crashed", lost.evidence, str(lost))
-            doubtful |= isinstance(lost, Terminated)
-        finally:
-            self._give_back(child, reusable)
-        if self._closed:
-            raise Stopped
+        with self._idle_child() as child:
+            if fresh:
+                child.stop()
+            doubtful, case = child.is_warm, work.case.to_json()
+            try:
+                answer = child.call("judge", engine=work.engine, case=case, limits=self._limits)
+                verdict = msgspec.convert(answer, Verdict)
+            except CallFailed as failure:
+                verdict = _without_answer(failure, work.engine)
+                doubtful |= isinstance(failure, Terminated)
+            if _may_corrupt(verdict) or child.resident_mib() > self._limits.memory_mib / 2:
+                child.stop()
         return verdict, doubtful and _may_corrupt(verdict)
 
-    def _take(self, fresh: bool) -> Child:
+    @contextmanager
+    def _idle_child(self) -> Iterator[Child]:
+        """There is one for each thread."""
         with self._lock:
-            if self._closed:
-                raise Stopped
-            warm = self._idle and not fresh
-            child = self._idle.pop() if warm else Child(_CHILD, self._environment)
-            self._busy.add(child)
-        return child
-
-    def _give_back(self, child: Child, reusable: bool) -> None:
-        with self._lock:
-            self._busy.remove(child)
-            if reusable and len(self._idle) + len(self._busy) < self.jobs:
+            child = self._idle.pop()
+        try:
+            yield child
+        finally:
+            with self._lock:
                 self._idle.append(child)
-                return
-        child.close()
+
+
+def _without_answer(failure: CallFailed, engine: str) -> Verdict:
+    if isinstance(failure, TimedOut):
+        return Verdict("timeout", None, str(failure))
+    if isinstance(failure, ChildLost):
+        return Verdict("crashed", failure.culprit, str(failure))
+    where = f" (in {failure.fields['at']})" if isinstance(failure, Raised) else ""
+    reason = f"the {engine} engine failed, which says nothing about the record: {failure}{where}"
+    return Verdict("unsupported", None, reason)
 
 
 def _may_corrupt(verdict: Verdict) -> bool:

@@ -122,7 +122,7 @@ def validate(
         log = readable_log(opened)
         records = _chosen(source, log, lines)
         with tempfile.TemporaryDirectory() as folder:
-            options = replace(options, pack=Path(folder) if pack else None)
+            options = replace(options, pack=folder if pack else None)
             with Runner(Settings(options, jobs, timeout, memory, journal), registry) as runner:
                 verdicts = _with_progress(runner, records, log.modules)
             if pack:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tophub_server.core.registry import Registry
+from tophub_server.execution.children import Stopped
 from tophub_server.service.background import repeating
 from tophub_server.service.jobs.tasks import Machine, Task, TaskSource, Work
 from tophub_server.service.jobs.tuning.work import TuningWork
 from tophub_server.service.jobs.validation.work import ValidationWork
 from tophub_server.service.settings import Settings
-from tophub_server.validation.runner import Stopped
 from tophub_server.validation.triage import BACKENDS
 
 MAX_ATTEMPTS = 3

@@ -12,25 +12,16 @@ import tvm
 from tvm import autotvm
 from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 
+from tophub_server.execution.timing import Timer
 from tophub_server.tuning.child import surrogate
 from tophub_server.tuning.child.on_tvm import TvmTuner
-from tophub_server.tuning.child.tuner import Costs, Timer
-from tophub_server.validation.legacy_child.bench import Bench
-from tophub_server.validation.legacy_child.programs import Task
+from tophub_server.tuning.child.tuner import Costs
+from tophub_server.validation.user_tvm.bench import Bench
+from tophub_server.validation.user_tvm.programs import Task
 
 _PARENTS = 3
 _VALUES_OF_A_KNOB = 24
 _STRANGERS = 100
-
-
-class _Builder(Bench):
-    """Builds as validation does, so that what is timed here can be checked there."""
-
-    def __init__(self) -> None:
-        super().__init__(None)  # type: ignore[arg-type]
-
-    def build(self, task: Task, target: Any) -> tuple[Any, Any]:
-        return self._build(task, target, tuning=True)
 
 
 class TemplateTuner(TvmTuner):
@@ -75,14 +66,16 @@ class TemplateTuner(TvmTuner):
         return [texts[at] for at in chosen]
 
     def build(self, config: str) -> Any:
-        program, module = _Builder().build(self._template(json.loads(config)), self._target)
+        # Validation builds alike, so what is timed here can be checked there.
+        task = self._template(json.loads(config))
+        program, module = Bench().build(task, self._target, tuning=True)
         return self.finished(module), [*program.inputs, program.output]
 
     def timers(self, builds: Sequence[Any]) -> list[Timer]:
-        machine, timers = self.connect(), []
+        device, timers = self.connect(), []
         for module, arguments in builds:
             arrays = (np.ones([int(n) for n in each.shape], str(each.dtype)) for each in arguments)
-            timers.append(self.timer(machine, module, [machine.tensor(each) for each in arrays]))
+            timers.append(self.timer(device, module, [device.tensor(each) for each in arrays]))
         return timers
 
     def log(self, config: str, seconds: float) -> str:

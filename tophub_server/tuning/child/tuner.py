@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Mapping, Optional, Sequence
+from typing import Any, Mapping, Optional, Sequence
+
+from tophub_server.execution.protocol import Refusal as Refusal
+from tophub_server.execution.timing import Timer as Timer
 
 Costs = Mapping[str, Optional[float]]
 """The seconds of each config that has been tried; None if it failed."""
-Timer = Callable[[], float]
-"""Runs a kernel for a moment, and gives the seconds of one run."""
-
-
-class Refusal(Exception):
-    """Its message is for the user, as it stands."""
 
 
 class Tuner(ABC):

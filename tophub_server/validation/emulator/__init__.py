@@ -16,11 +16,11 @@ from tophub_server.core.targets.gpu_limits import GpuLimits, exceeded_limits
 from tophub_server.core.targets.launches import Launch
 from tophub_server.core.verdicts import Evidence, Verdict
 from tophub_server.validation.compare import Comparison
+from tophub_server.validation.device_code import Code, NotEmulated
 from tophub_server.validation.emulator.memory import GlobalBuffer, poison, working_type
 from tophub_server.validation.emulator.steps import Steps
 from tophub_server.validation.emulator.wave import Fault, Reads, Wave
-from tophub_server.validation.legacy_child.device_code import Code, NotEmulated
-from tophub_server.validation.legacy_child.failures import Failure
+from tophub_server.validation.failures import RecordFailed
 from tophub_server.validation.references import Array
 
 __all__ = ["Fault", "NotEmulated", "check_limits", "judge", "run"]
@@ -33,10 +33,12 @@ _WAVE_CELLS = 1 << 22
 def check_limits(
     launches: Sequence[Launch], device: GpuLimits, evidence: Evidence = "static"
 ) -> dict[str, Any]:
-    """The launches as metrics. Raises `Failure` if one is too large for the device."""
+    """The launches as metrics. Raises `RecordFailed` if one is too large for the device."""
     kernels = [launch.to_json() for launch in launches]
     if faults := [fault for launch in launches for fault in exceeded_limits(launch, device)]:
-        raise Failure("illegal", evidence, "; ".join(faults), kernels=kernels, device_limit=True)
+        raise RecordFailed(
+            "illegal", evidence, "; ".join(faults), kernels=kernels, device_limit=True
+        )
     return {"kernels": kernels}
 
 

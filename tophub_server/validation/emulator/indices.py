@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tophub_server.validation.device_code import NotEmulated, Tree
 from tophub_server.validation.emulator.wave import ZERO, Lanes, Wave
-from tophub_server.validation.legacy_child.device_code import NotEmulated, Tree
 
 _REMEMBERED_BYTES = 48 << 20
 

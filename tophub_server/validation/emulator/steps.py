@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tophub_server.core.targets.launches import Launch
+from tophub_server.validation.device_code import NotEmulated, Tree
 from tophub_server.validation.emulator import indices
 from tophub_server.validation.emulator.memory import (
     GlobalBuffer,
@@ -19,7 +20,6 @@ from tophub_server.validation.emulator.memory import (
 )
 from tophub_server.validation.emulator.races import SharedChecker
 from tophub_server.validation.emulator.wave import EVERYONE, Fault, Lanes, Wave, both
-from tophub_server.validation.legacy_child.device_code import NotEmulated, Tree
 
 Step = Callable[[Wave, Lanes], Any]
 """Runs a statement, or evaluates an expression, for the threads of a mask."""

@@ -5,10 +5,10 @@ import pytest
 import tvm.rpc
 
 from tests.support import cpu
+from tophub_server.execution import devices
 from tophub_server.formats.log import read_file
 from tophub_server.validation.engines import cpu as engine
 from tophub_server.validation.engines.cpu import compiler, runs
-from tophub_server.validation.legacy_child import machines
 from tophub_server.validation.runner import Runner, Settings
 
 RECORD = cpu.record(cpu.key(cpu.TRANSPOSED))
@@ -108,7 +108,7 @@ def test_an_rpc_server_of_another_architecture_is_only_a_host(server):
 
 
 def test_a_board_without_llvm_is_sent_the_code_of_the_records_own_triple(server, monkeypatch):
-    monkeypatch.setattr(machines, "_DESCRIPTION", ("absent.triple", "absent.cpu"))
+    monkeypatch.setattr(devices, "_DESCRIPTION", ("absent.triple", "absent.cpu"))
     refused = cpu.verdict(replace(RECORD, target="llvm -mtriple=armv7a-linux-eabi"), rpc=server)
     assert (refused.verdict, refused.evidence) == ("unsupported", None)
     assert "cannot load the kernel" in refused.reason

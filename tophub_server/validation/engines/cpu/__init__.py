@@ -10,11 +10,11 @@ from tophub_server.autotvm.cpu import TEMPLATES, render
 from tophub_server.autotvm.cpu.kernel import Kernel, Unimplemented
 from tophub_server.core.operators.family import Operator
 from tophub_server.core.verdicts import Verdict
-from tophub_server.validation.case import Case, failures_as_verdicts
+from tophub_server.execution.devices import TvmDevice
+from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import compare_products, operator_inputs
 from tophub_server.validation.engines.cpu import runs
 from tophub_server.validation.engines.cpu.compiler import build, cross_compile
-from tophub_server.validation.legacy_child.machines import Machine
 from tophub_server.validation.processors import Plan
 from tophub_server.validation.references import Array, reference
 
@@ -32,12 +32,12 @@ def validate(case: Case) -> Verdict:
     return replace(verdict, metrics=verdict.metrics | listing, tvm_version=tvm.__version__)
 
 
-@failures_as_verdicts
+@refusals_as_verdicts
 def judge(kernel: Kernel, case: Case) -> Verdict:
     if faults := out_of_bounds(kernel.function):
         return Verdict("illegal", "static", f"the kernel leaves its buffers: {'; '.join(faults)}")
-    machine, plan = runs.machine_for(case)
-    verdict = failures_as_verdicts(_run)(kernel, machine, plan, case.options.seed)
+    device, plan = runs.device_for(case)
+    verdict = refusals_as_verdicts(_run)(kernel, device, plan, case.options.seed)
     if verdict.verdict == "unsupported":
         return verdict
     # The kernel has compiled once by now, so a failure here is down to its own target.
@@ -45,19 +45,19 @@ def judge(kernel: Kernel, case: Case) -> Verdict:
     return replace(verdict, reason="; ".join([verdict.reason, *notes]), device=plan.device)
 
 
-def _run(kernel: Kernel, machine: Machine, plan: Plan, seed: int) -> Verdict:
+def _run(kernel: Kernel, device: TvmDevice, plan: Plan, seed: int) -> Verdict:
     data, weights, expected = _problem(kernel.operator, seed)
-    module = machine.load(build(kernel.function, plan.options))
-    arguments = runs.arguments_of(kernel, data, weights, machine)
-    inspected = runs.run(module, arguments, machine, plan)
+    module = device.load(build(kernel.function, plan.options))
+    arguments = runs.arguments_of(kernel, data, weights, device)
+    inspected = runs.run(module, arguments, device, plan)
     output = kernel.unpack_output(inspected[-1][0])
     damage = [fault for _, faults in inspected for fault in faults]
     comparison = compare_products(output, expected, kernel.operator.terms, kernel.rounding)
     if damage or not comparison.ok:
         reason = "; ".join([*damage, *([] if comparison.ok else [comparison.reason])])
         return Verdict("wrong_result", plan.evidence, reason, comparison.metrics)
-    time = runs.seconds(module, arguments, machine)
-    baseline = runs.unscheduled_seconds(kernel.operator, data, weights, machine, plan)
+    time = runs.seconds(module, arguments, device)
+    baseline = runs.unscheduled_seconds(kernel.operator, data, weights, device, plan)
     return comparison.verdict(plan.evidence, time_s=time, unscheduled_time_s=baseline)
 
 

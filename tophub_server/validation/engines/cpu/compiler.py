@@ -10,8 +10,8 @@ from tvm import te
 
 from tophub_server.autotvm.cpu.kernel import Kernel
 from tophub_server.core.targets import Target
-from tophub_server.validation.legacy_child.channel import summary
-from tophub_server.validation.legacy_child.failures import Failure
+from tophub_server.execution.protocol import summary
+from tophub_server.validation.failures import RecordFailed
 from tophub_server.validation.processors import Options, own_options
 
 
@@ -45,7 +45,7 @@ def cross_compile(kernel: Kernel, target: Target) -> str:
         object_code(build(kernel.function, options))
     except RuntimeError as error:
         reason = f"it does not compile for {name}: {summary(error)}"
-        raise Failure("illegal", "compiled", reason) from None
+        raise RecordFailed("illegal", "compiled", reason) from None
     return f"also compiled for {name}"
 
 

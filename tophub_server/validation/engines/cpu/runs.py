@@ -6,15 +6,15 @@ from typing import Any
 from tophub_server.autotvm.cpu.kernel import Kernel
 from tophub_server.autotvm.cpu.unscheduled import unscheduled
 from tophub_server.core.operators.family import Operator
+from tophub_server.execution.devices import TvmDevice
+from tophub_server.execution.guards import Argument
+from tophub_server.execution.protocol import running, summary
 from tophub_server.validation.case import Case, rpc_address
 from tophub_server.validation.compare import poisoned
 from tophub_server.validation.engines.cpu.compiler import build
-from tophub_server.validation.legacy_child.channel import summary
-from tophub_server.validation.legacy_child.failures import Failure
-from tophub_server.validation.legacy_child.machines import Argument, Machine
+from tophub_server.validation.failures import RecordFailed
 from tophub_server.validation.processors import Plan, Processor, plan_run
 from tophub_server.validation.references import Array
-from tophub_server.validation.stage import running
 
 MAX_UNSCHEDULED_PRODUCTS = 10**10
 """The unscheduled operator takes a few nanoseconds for each; past this it is not timed."""
@@ -22,13 +22,13 @@ MAX_UNSCHEDULED_PRODUCTS = 10**10
 _unscheduled_times: dict[tuple[object, ...], float] = {}
 
 
-def machine_for(case: Case) -> tuple[Machine, Plan]:
-    machine = Machine(rpc_address(case.options.rpc))
-    processor = Processor(**machine.processor(case.target.options.get("mtriple")))
-    return machine, plan_run(case.target, processor, case.options.model)
+def device_for(case: Case) -> tuple[TvmDevice, Plan]:
+    device = TvmDevice(rpc_address(case.options.rpc))
+    processor = Processor(**device.processor(case.target.options.get("mtriple")))
+    return device, plan_run(case.target, processor, case.options.model)
 
 
-def run(module: Any, arguments: list[Argument], machine: Machine, plan: Plan) -> list[Any]:
+def run(module: Any, arguments: list[Argument], device: TvmDevice, plan: Plan) -> list[Any]:
     """Run a record's kernel once. Gives each argument's contents and damage."""
     # Fetching the function is what makes LLVM generate its code, which is no part of the run.
     function = module["main"]
@@ -38,27 +38,27 @@ def run(module: Any, arguments: list[Argument], machine: Machine, plan: Plan) ->
             return [argument.inspect() for argument in arguments]
     except RuntimeError as error:
         # A lost connection looks no different from a crash, so it is evidence of nothing.
-        evidence = None if machine.session else plan.evidence
-        raise Failure(
+        evidence = None if device.session else plan.evidence
+        raise RecordFailed(
             "crashed", evidence, f"the kernel failed as it ran: {summary(error)}"
         ) from None
 
 
-def seconds(module: Any, arguments: list[Argument], machine: Machine) -> float:
-    return machine.seconds(module, "main", [argument.tensor for argument in arguments])
+def seconds(module: Any, arguments: list[Argument], device: TvmDevice) -> float:
+    return device.seconds(module, "main", [argument.tensor for argument in arguments])
 
 
-def arguments_of(kernel: Kernel, data: Array, weights: Array, machine: Machine) -> list[Argument]:
+def arguments_of(kernel: Kernel, data: Array, weights: Array, device: TvmDevice) -> list[Argument]:
     blank = poisoned(kernel.output.shape, kernel.output.dtype)
     return [
-        Argument("data", kernel.pack_data(data), machine),
-        Argument("weights", kernel.pack_weights(weights), machine),
-        Argument("output", blank, machine, writable=True),
+        Argument("data", kernel.pack_data(data), device),
+        Argument("weights", kernel.pack_weights(weights), device),
+        Argument("output", blank, device, writable=True),
     ]
 
 
 def unscheduled_seconds(
-    operator: Operator, data: Array, weights: Array, machine: Machine, plan: Plan
+    operator: Operator, data: Array, weights: Array, device: TvmDevice, plan: Plan
 ) -> float | None:
     """The time of the operator with no schedule, measured once for all of its records."""
     if math.prod(operator.output_shape) * operator.terms > MAX_UNSCHEDULED_PRODUCTS:
@@ -66,7 +66,7 @@ def unscheduled_seconds(
     key = operator, plan.device, plan.options
     if key not in _unscheduled_times:
         kernel = unscheduled(operator)
-        module = machine.load(build(kernel.function, plan.options))
-        arguments = arguments_of(kernel, data, weights, machine)
-        _unscheduled_times[key] = seconds(module, arguments, machine)
+        module = device.load(build(kernel.function, plan.options))
+        arguments = arguments_of(kernel, data, weights, device)
+        _unscheduled_times[key] = seconds(module, arguments, device)
     return _unscheduled_times[key]

@@ -20,7 +20,8 @@ from tophub_server.core.targets.gpu_limits import (
 )
 from tophub_server.core.targets.launches import WINOGRAD, tiled_axes
 from tophub_server.core.verdicts import Verdict
-from tophub_server.validation.case import Case, failures_as_verdicts
+from tophub_server.execution.protocol import running
+from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import (
     Comparison,
     compare_products,
@@ -29,9 +30,8 @@ from tophub_server.validation.compare import (
 )
 from tophub_server.validation.emulator import check_limits
 from tophub_server.validation.engines.cuda import emulator, gpu, nvrtc
-from tophub_server.validation.legacy_child.failures import Failure, Unsupported
+from tophub_server.validation.failures import RecordFailed, Unsupported
 from tophub_server.validation.references import Array, convolve
-from tophub_server.validation.stage import running
 
 _DEFAULT_ARCH = "sm_70"
 _LARGEST_TILE = 1 << 16
@@ -55,7 +55,7 @@ def validate(case: Case) -> Verdict:
     return replace(_build_and_judge(case), tvm_version=tvm.__version__)
 
 
-@failures_as_verdicts
+@refusals_as_verdicts
 def _build_and_judge(case: Case) -> Verdict:
     name = case.signature.template
     if name not in TEMPLATES:
@@ -85,7 +85,7 @@ def _check_tile_size(conv: Convolution, case: Case) -> None:
     if max(threads, outputs) <= _LARGEST_TILE:
         return
     if faults := launch_faults(case.signature, config, case.target):
-        raise Failure("illegal", "static", "; ".join(faults), device_limit=True)
+        raise RecordFailed("illegal", "static", "; ".join(faults), device_limit=True)
     raise Unsupported(
         f"this engine builds at most {_LARGEST_TILE:,} threads, or outputs for one thread"
     )
@@ -108,7 +108,7 @@ def judge(program: Program, case: Case) -> Verdict:
     return replace(verdict, reason=reason, metrics=metrics | verdict.metrics)
 
 
-@failures_as_verdicts
+@refusals_as_verdicts
 def _judge(program: Program, case: Case, metrics: dict[str, Any], notes: list[str]) -> Verdict:
     """Adds to `metrics` and `notes` what holds whichever step has the last word."""
     device, is_cuda = limits_of(case.target), case.target.kind in CUDA_KINDS
@@ -147,7 +147,7 @@ def _check_compiled(program: Program, device: GpuLimits, metrics: dict[str, Any]
     try:
         binary = _compile(program, device.arch or _DEFAULT_ARCH)
     except nvrtc.CompileError as error:
-        raise Failure("illegal", "compiled", f"NVRTC refuses the kernel: {error}") from None
+        raise RecordFailed("illegal", "compiled", f"NVRTC refuses the kernel: {error}") from None
     usages = [binary.usage[kernel.name] for kernel in program.kernels]
     launches = [
         replace(kernel.launch, registers=usage.registers)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tophub_server.autotvm.cuda.program import Program
+from tophub_server.validation.device_code import Code, Writer
 from tophub_server.validation.emulator import Fault, NotEmulated, run
 from tophub_server.validation.emulator.wave import Reads
-from tophub_server.validation.legacy_child.device_code import Code, Writer
 from tophub_server.validation.references import Array
 
 __all__ = ["Fault", "NotEmulated", "code_of", "emulate"]

@@ -33,7 +33,7 @@ def run(gpu: Gpu, program: Program, cubin: bytes, inputs: Sequence[Array], outpu
 
 
 def pack(
-    folder: Path,
+    folder: str,
     program: Program,
     binary: Binary,
     inputs: Sequence[Array],
@@ -45,7 +45,7 @@ def pack(
     job = {"kernels": _kernels(program), "arrays": len(arrays), "output": len(inputs)}
     name = f"{uuid.uuid4().hex}.npz"
     np.savez_compressed(
-        folder / name,
+        Path(folder, name),
         *arrays,
         job=json.dumps(job | {"tolerance": tolerance}),
         expected=expected,

@@ -1,6 +1,6 @@
 """The `legacy` engine: the user's own TVM builds a record with its own template, and runs it.
 
-That happens in `legacy_child`, under the user's interpreter. The inputs, the reference and the
+That happens in `user_tvm`, under the user's interpreter. The inputs, the reference and the
 verdict are made here, so that they owe nothing to that TVM.
 """
 
@@ -24,8 +24,9 @@ from tophub_server.core.registry import BUILTIN, parse_release
 from tophub_server.core.targets.gpu_limits import limits_of
 from tophub_server.core.targets.launches import Launch
 from tophub_server.core.verdicts import FAULTS, Verdict, slower_than_default
+from tophub_server.execution.protocol import Refusal
 from tophub_server.validation import emulator
-from tophub_server.validation.case import Case, failures_as_verdicts
+from tophub_server.validation.case import Case, refusals_as_verdicts, verdict_of
 from tophub_server.validation.compare import (
     Comparison,
     compare,
@@ -38,7 +39,7 @@ from tophub_server.validation.engines.legacy import replay
 from tophub_server.validation.engines.legacy.expected import expected_output, sum_length
 from tophub_server.validation.engines.legacy.interpreter import Interpreter
 from tophub_server.validation.engines.legacy.places import THIS_CPU, Place, emulator_for, place_for
-from tophub_server.validation.legacy_child.failures import Failure, Unsupported
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.references import Array
 from tophub_server.validation.triage import backend_of
 from tophub_server.vta.hardware import from_model
@@ -62,8 +63,8 @@ def validate(case: Case) -> Verdict:
                 _excuse_knobs_of_another_release(verdict, case, key, version)
             else:
                 verdict = replay.judge(case, tvm, Path(folder))
-    except Failure as failure:
-        verdict = Verdict(**failure.fields, metrics=failure.metrics)
+    except Refusal as failure:
+        verdict = verdict_of(failure)
     return replace(verdict, engine="legacy", tvm_version=version)
 
 
@@ -79,7 +80,7 @@ def _check_template(case: Case, key: Key, tvm: Interpreter, folder: Path) -> Ver
         return emulated
     try:
         on_gpu = run_at(place_for(case, tvm))
-    except Unsupported as lack:
+    except Refusal as lack:
         if case.options.rpc:
             raise
         return replace(emulated, reason=f"{emulated.reason}; {lack}")
@@ -122,7 +123,7 @@ class _Trial:
         self._template = BUILTIN.templates[case.signature.template]
         self._metrics: dict[str, Any] = {}
 
-    @failures_as_verdicts
+    @refusals_as_verdicts
     def judge(self) -> Verdict:
         place = self._place
         if place.kind == "emulator":
@@ -170,7 +171,7 @@ class _Trial:
         comparison = self._compare(inputs, output)
         if comparison.ok:
             # The verdict stands, with or without its times.
-            with suppress(Failure):
+            with suppress(Refusal):
                 self._time(output)
         return comparison
 
@@ -214,7 +215,7 @@ class _Trial:
         place = self._place if on_cpu else THIS_CPU
         try:
             self._ask("run_unscheduled", place, folder=str(self._folder))
-        except Failure as failure:
+        except Refusal as failure:
             raise Unsupported(f"it ran, but no reference could be made: {failure}") from None
         if not on_cpu:
             del self._metrics["unscheduled_time_s"]
@@ -223,7 +224,7 @@ class _Trial:
 
     def _time(self, output: Array) -> None:
         self._ask("time", self._place)
-        with suppress(Failure):
+        with suppress(Refusal):
             default = self._tvm.ask("time", task=self._task(None), place=asdict(self._place))
             self._metrics["default_time_s"] = default["time_s"]
         if self._place.kind != "cpu" or "unscheduled_time_s" in self._metrics:

@@ -10,7 +10,7 @@ from tophub_server.core.targets.gpu_limits import limits_of
 from tophub_server.core.verdicts import Evidence
 from tophub_server.validation.case import Case, rpc_address
 from tophub_server.validation.engines.legacy.interpreter import Interpreter
-from tophub_server.validation.legacy_child.failures import Unsupported
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.processors import Processor, plan_run
 from tophub_server.validation.triage import backend_of
 

@@ -18,7 +18,7 @@ from tophub_server.validation import emulator
 from tophub_server.validation.case import Case
 from tophub_server.validation.engines.legacy.interpreter import Interpreter
 from tophub_server.validation.engines.legacy.places import THIS_CPU, Place, place_for
-from tophub_server.validation.legacy_child.failures import Unsupported
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.problem import Function, pose
 from tophub_server.validation.references import Array
 

@@ -16,10 +16,10 @@ from tophub_server.compiler import traces
 from tophub_server.core.records.hashed import release_of, renamed_instructions
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import meta_schedule
-from tophub_server.validation.case import Case, failures_as_verdicts
+from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.engines.meta_schedule import cpu, gpu
 from tophub_server.validation.engines.meta_schedule.reference import problem_of
-from tophub_server.validation.legacy_child.failures import Unsupported
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.problem import Problem
 
 
@@ -27,7 +27,7 @@ def validate(case: Case) -> Verdict:
     return replace(_replay(case), tvm_version=tvm.__version__)
 
 
-@failures_as_verdicts
+@refusals_as_verdicts
 def _replay(case: Case) -> Verdict:
     if case.module is None:
         raise Unsupported("the record's workload is not at hand")

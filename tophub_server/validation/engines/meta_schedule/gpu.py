@@ -15,7 +15,7 @@ from tophub_server.validation import emulator
 from tophub_server.validation.case import Case
 from tophub_server.validation.engines.cuda.emulator import code_of
 from tophub_server.validation.engines.meta_schedule.reference import run_here
-from tophub_server.validation.legacy_child.failures import Unsupported
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.problem import Problem
 
 

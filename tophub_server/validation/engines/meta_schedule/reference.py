@@ -8,8 +8,8 @@ import tvm
 
 from tophub_server.autotvm.cuda.program import nodes
 from tophub_server.compiler.traces import cause
-from tophub_server.validation.legacy_child.failures import Unsupported
-from tophub_server.validation.legacy_child.functions import describe
+from tophub_server.validation.failures import Unsupported
+from tophub_server.validation.functions import describe
 from tophub_server.validation.problem import Function, Problem, Run, pose
 from tophub_server.validation.references import Array
 

@@ -1,4 +1,4 @@
-"""Prints a hash that changes whenever one of the named packages does. It imports none of them."""
+"""A hash that changes whenever one of the named packages does. It imports none of them."""
 
 from __future__ import annotations
 
@@ -31,8 +31,3 @@ def fingerprint(packages: list[str]) -> str:
             status = path.stat()
             digest.update(ascii((str(path), status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()
-
-
-if __name__ == "__main__":
-    del sys.path[0]  # This folder, whose modules are not the packages meant.
-    print(fingerprint(sys.argv[1:]))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any, Dict, List
 
-from .failures import Unsupported
+from tophub_server.validation.failures import Unsupported
 
 Tree = List[Any]
 Code = Dict[str, Any]

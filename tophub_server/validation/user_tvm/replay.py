@@ -7,9 +7,9 @@ from typing import Any
 
 import tvm
 
-from .channel import summary
-from .failures import Unsupported
-from .functions import describe
+from tophub_server.execution.protocol import summary
+from tophub_server.validation.failures import Unsupported
+from tophub_server.validation.functions import describe
 
 
 def load(workload: Any) -> Any:

@@ -10,9 +10,9 @@ from tvm import autotvm, te, topi
 from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 from tvm.autotvm.task.task import TASK_TABLE
 
-from .channel import summary
-from .device_code import Code, NotEmulated, Writer
-from .failures import Failure, Unsupported
+from tophub_server.execution.protocol import Refusal, summary
+from tophub_server.validation.device_code import Code, NotEmulated, Writer
+from tophub_server.validation.failures import RecordFailed, Unsupported
 
 
 class Program(NamedTuple):
@@ -76,7 +76,7 @@ class Task:
             output = self._compute()
             return _lowered(TASK_TABLE[self.name].fschedule([output]), output)
 
-    def _blame(self, error: Exception) -> Failure:
+    def _blame(self, error: Exception) -> Refusal:
         """The record is at fault if it fails on its own target, where TVM's default does not."""
         cause = f"it needs the knob {error}" if type(error) is KeyError else summary(error)
         if self._lowers(self._config()):
@@ -89,7 +89,7 @@ class Task:
             return Unsupported(
                 f"this TVM's {self.name} refuses the operator with any config: {cause}"
             )
-        return Failure("illegal", "static", f"{self.name} cannot build this record: {cause}")
+        return RecordFailed("illegal", "static", f"{self.name} cannot build this record: {cause}")
 
     def _lowers(self, config: Any) -> bool:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .failures import Unsupported
+from tophub_server.validation.failures import Unsupported
 
 
 def describe(parameters: list[Any], blocks: list[Any]) -> dict[str, Any]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
 import tvm
 
-from . import replay
-from .channel import Channel, summary
-from .failures import Failure, Unsupported
-from .machines import Argument, Machine
-from .programs import Program, Task, device_code, imports_c
+from tophub_server.execution.devices import TvmDevice
+from tophub_server.execution.guards import Argument
+from tophub_server.execution.protocol import Refusal, running, summary
+from tophub_server.validation.failures import RecordFailed, Unsupported
+from tophub_server.validation.user_tvm import replay
+from tophub_server.validation.user_tvm.programs import Program, Task, device_code, imports_c
 
 _SUBEXPRESSIONS = "tir.CommonSubexprElimTIR"
 _LAUNCH_ERRORS = (
@@ -28,8 +28,7 @@ _ACCESS_ERRORS = ("ILLEGAL_ADDRESS", "illegal memory access", "misaligned addres
 
 
 class Bench:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self) -> None:
         self._last_build: tuple[str, Any, Any] | None = None
 
     def version(self) -> dict[str, Any]:
@@ -38,18 +37,16 @@ class Bench:
     def processor(self, rpc: Any, own_triple: str | None) -> dict[str, Any]:
         if not tvm.get_global_func("target.build.llvm", allow_missing=True):
             raise Unsupported(f"this TVM {tvm.__version__} was built without LLVM")
-        return Machine(rpc).processor(own_triple)
+        return TvmDevice(rpc).processor(own_triple)
 
     def gpu(self, rpc: Any, kind: str) -> dict[str, Any]:
         if not tvm.get_global_func(f"target.build.{kind}", allow_missing=True):
             raise Unsupported(f"this TVM {tvm.__version__} was built without {kind}")
-        machine = Machine(rpc, kind)
-        if not machine.device.exist:
-            raise Unsupported(
-                f"this TVM {tvm.__version__} finds no {kind} device on {machine.name}"
-            )
-        device = machine.device
-        return {"name": str(device.device_name), "version": str(device.compute_version)}
+        device = TvmDevice(rpc, kind)
+        if not device.handle.exist:
+            raise Unsupported(f"this TVM {tvm.__version__} finds no {kind} device on {device.name}")
+        gpu = device.handle
+        return {"name": str(gpu.device_name), "version": str(gpu.compute_version)}
 
     def vta(self) -> dict[str, Any]:
         try:
@@ -66,12 +63,12 @@ class Bench:
 
     def run(self, task: Any, place: Any, folder: str, listing: bool) -> dict[str, Any]:
         """Run the program that a model would contain, and save its output."""
-        program, module = self._build(Task(**task), _target(place), tuning=False)
+        program, module = self.build(Task(**task), _target(place), tuning=False)
         metrics: dict[str, Any] = {"listing": str(program.module)} if listing else {}
         try:
             metrics.update(self._execute(module, program, place, Path(folder)))
-        except Failure as failure:
-            failure.metrics.update(metrics)
+        except Refusal as refusal:
+            refusal.fields.setdefault("metrics", {}).update(metrics)
             raise
         return metrics
 
@@ -103,35 +100,33 @@ class Bench:
         with _target(place), tvm.transform.PassContext(disabled_pass={_SUBEXPRESSIONS}):
             lowered = replay.lowered(replay.load(workload), trace)
             built = tvm.build(lowered, target=_target(place))
-        machine, path = Machine(place["rpc"]), Path(folder, "arguments.npz")
-        module = machine.load(built)
+        device, path = TvmDevice(place["rpc"]), Path(folder, "arguments.npz")
+        module = device.load(built)
         with np.load(path) as arrays:
-            arguments = [Argument(name, arrays[name], machine, writable=True) for name in arrays]
-        np.savez(
-            path, *self._call(module, arguments, machine, place["evidence"] if trace else None)
-        )
-        seconds = machine.seconds(module, "kernel", [argument.tensor for argument in arguments])
+            arguments = [Argument(name, arrays[name], device, writable=True) for name in arrays]
+        np.savez(path, *self._call(module, arguments, device, place["evidence"] if trace else None))
+        seconds = device.seconds(module, "kernel", [argument.tensor for argument in arguments])
         return {"time_s": seconds, "listing": str(lowered)}
 
     def run_unscheduled(self, task: Any, place: Any, folder: str) -> dict[str, Any]:
         """Run the template's computation with no schedule, on a CPU, and save its output."""
         program = Task(**task).lower_unscheduled(_target(place))
-        machine = Machine(place["rpc"])
-        module = machine.load(self._compile(program, _target(place)))
-        arguments = _arguments(program, machine, Path(folder))
-        seconds = machine.seconds(module, "kernel", [argument.tensor for argument in arguments])
+        device = TvmDevice(place["rpc"])
+        module = device.load(self._compile(program, _target(place)))
+        arguments = _arguments(program, device, Path(folder))
+        seconds = device.seconds(module, "kernel", [argument.tensor for argument in arguments])
         np.save(Path(folder, "unscheduled.npy"), arguments[-1].inspect()[0])
         return {"unscheduled_time_s": seconds}
 
     def time(self, task: Any, place: Any) -> dict[str, Any]:
         """Time the program that AutoTVM timed."""
-        program, module = self._build(Task(**task), _target(place), tuning=True)
-        machine = Machine(place["rpc"], place["kind"])
+        program, module = self.build(Task(**task), _target(place), tuning=True)
+        device = TvmDevice(place["rpc"], place["kind"])
         tensors = (*program.inputs, program.output)
-        ones = [machine.tensor(np.ones(_shape(tensor), str(tensor.dtype))) for tensor in tensors]
-        return {"time_s": machine.seconds(machine.load(module), "kernel", ones)}
+        ones = [device.tensor(np.ones(_shape(tensor), str(tensor.dtype))) for tensor in tensors]
+        return {"time_s": device.seconds(device.load(module), "kernel", ones)}
 
-    def _build(self, task: Task, target: Any, tuning: bool) -> tuple[Program, Any]:
+    def build(self, task: Task, target: Any, tuning: bool) -> tuple[Program, Any]:
         cause = ""
         for passes in _pass_contexts(task):
             with passes:
@@ -158,37 +153,29 @@ class Bench:
         return module
 
     def _execute(self, module: Any, program: Program, place: Any, folder: Path) -> dict[str, Any]:
-        machine = Machine(place["rpc"], place["kind"])
-        counters = _start_vta(machine) if machine.kind == "ext_dev" else None
-        arguments = _arguments(program, machine, folder)
-        *_, output = self._call(machine.load(module), arguments, machine, place["evidence"])
+        device = TvmDevice(place["rpc"], place["kind"])
+        counters = _start_vta(device) if device.kind == "ext_dev" else None
+        arguments = _arguments(program, device, folder)
+        *_, output = self._call(device.load(module), arguments, device, place["evidence"])
         np.save(folder / "output.npy", output)
         return json.loads(counters()) if counters else {}
 
     def _call(
-        self, module: Any, arguments: list[Argument], machine: Machine, evidence: str | None
+        self, module: Any, arguments: list[Argument], device: TvmDevice, evidence: str | None
     ) -> list[Any]:
         """Run the kernel once, and give what each argument then holds."""
         # Fetching the function is what makes LLVM generate its code, which is no part of the run.
         kernel = module["kernel"]
         try:
-            with self._running(evidence):
+            with running(evidence):
                 kernel(*(argument.tensor for argument in arguments))
-                machine.device.sync()
+                device.handle.sync()
                 inspected = [argument.inspect() for argument in arguments]
         except RuntimeError as error:
-            raise _run_failure(error, machine, evidence) from None
+            raise _run_failure(error, device, evidence) from None
         if any(damage for _, damage in inspected):
-            raise Failure("wrong_result", evidence, "the kernel wrote outside its buffers")
+            raise RecordFailed("wrong_result", evidence, "the kernel wrote outside its buffers")
         return [contents for contents, _ in inspected]
-
-    @contextmanager
-    def _running(self, evidence: str | None) -> Iterator[None]:
-        self._channel.running(evidence)
-        try:
-            yield
-        finally:
-            self._channel.running(None)
 
 
 def _target(place: Any) -> Any:
@@ -210,42 +197,42 @@ def _pass_contexts(task: Task) -> Iterator[Any]:
         yield tvm.transform.PassContext(disabled_pass={_SUBEXPRESSIONS})
 
 
-def _start_vta(machine: Machine) -> Any:
+def _start_vta(device: TvmDevice) -> Any:
     """Clear the simulator's counters, and return the function that reads them. A board has none."""
-    if machine.session is None:
+    if device.session is None:
         from vta.testing import simulator
 
         if not simulator.enabled():
             raise Unsupported("this TVM has no VTA simulator; name a board with --rpc")
-    clear = machine.function("vta.simulator.profiler_clear")
+    clear = device.function("vta.simulator.profiler_clear")
     if clear:
         clear()
-    return machine.function("vta.simulator.profiler_status")
+    return device.function("vta.simulator.profiler_status")
 
 
 def _shape(tensor: Any) -> list[int]:
     return [int(extent) for extent in tensor.shape]
 
 
-def _arguments(program: Program, machine: Machine, folder: Path) -> list[Argument]:
+def _arguments(program: Program, device: TvmDevice, folder: Path) -> list[Argument]:
     inputs = {name: np.load(folder / f"{name}.npy") for name in program.input_names}
     dtype = np.dtype(str(program.output.dtype))
     # A cell that is never written keeps a value that no reference has: NaN, or -1.
     blank = np.full(_shape(program.output), np.nan if dtype.kind == "f" else -1).astype(dtype)
-    arguments = [Argument(name, array, machine) for name, array in inputs.items()]
-    return [*arguments, Argument("output", blank, machine, writable=True)]
+    arguments = [Argument(name, array, device) for name, array in inputs.items()]
+    return [*arguments, Argument("output", blank, device, writable=True)]
 
 
-def _run_failure(error: RuntimeError, machine: Machine, evidence: str | None) -> Failure:
+def _run_failure(error: RuntimeError, device: TvmDevice, evidence: str | None) -> Refusal:
     text, reason = str(error), f"the kernel failed as it ran: {summary(error)}"
-    if machine.kind == "ext_dev" and "runtime.cc" in text:
-        return Failure("illegal", evidence, f"VTA's runtime refuses it: {summary(error)}")
+    if device.kind == "ext_dev" and "runtime.cc" in text:
+        return RecordFailed("illegal", evidence, f"VTA's runtime refuses it: {summary(error)}")
     if any(sign in text for sign in _LACKS):
-        return Unsupported(f"{machine.name} cannot run the kernel: {summary(error)}")
+        return Unsupported(f"{device.name} cannot run the kernel: {summary(error)}")
     if any(sign in text for sign in _LAUNCH_ERRORS):
         reason = f"the device refuses the launch: {summary(error)}"
-        return Failure("illegal", evidence, reason, device_limit=True)
+        return RecordFailed("illegal", evidence, reason, device_limit=True)
     if any(sign in text for sign in _ACCESS_ERRORS):
-        return Failure("crashed", evidence, reason)
+        return RecordFailed("crashed", evidence, reason)
     # A lost connection or a full device looks no different from a crash, so this proves nothing.
-    return Failure("crashed", None, reason)
+    return RecordFailed("crashed", None, reason)
