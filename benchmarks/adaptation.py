@@ -15,9 +15,12 @@ from tvm.s_tir.meta_schedule.database import MemoryDatabase, TuningRecord
 from benchmarks.harness import Row
 from tests.support.servers import Server
 from tophub_server.client import Client
-from tophub_server.compiler import preparing, running, targets
-from tophub_server.compiler import rules as suggest
-from tophub_server.integrations.meta_schedule import Database, compile_model, wire
+from tophub_server.compiler import records as wire
+from tophub_server.compiler import running, targets
+from tophub_server.compiler.rules.space import Config
+from tophub_server.compiler.splitting import split
+from tophub_server.compiler.suggestions import spaces
+from tophub_server.integrations.meta_schedule import Database, compile_model
 
 TRIALS = 30
 WORTH_KEEPING = 1.2
@@ -81,10 +84,10 @@ def _kept(name: str, layer: Any, target: Any, database: Any, gain: float) -> Row
 def _search(layer: Any, target: Any) -> tuple[Any, float]:
     """A climb through the rule's space. The winner is timed again, so that luck does not count."""
     model = _model(layer, 1)
-    (kernel,) = preparing.prepare(model, target).kernels
-    space, rng = next(suggest.spaces(kernel.module, target)), random.Random(0)
+    (kernel,) = split(model, target).kernels
+    space, rng = next(spaces(kernel)), random.Random(0)
 
-    def trial(config: suggest.Config) -> tuple[Any, Run]:
+    def trial(config: Config) -> tuple[Any, Run]:
         database = MemoryDatabase()
         workload = database.commit_workload(kernel.module)
         record = wire.scheduled_record(space.apply(config), workload, target, [1e-3])

@@ -21,6 +21,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from benchmarks import model_zoo
 from benchmarks.harness import Row
+from tests.support import rules
 from tests.support.servers import Server
 from tophub_server.client import Client
 from tophub_server.compiler import running, targets, traces
@@ -85,7 +86,7 @@ def tune_model(name, folder, client):
 
 def search_both(function, client):
     """Each from nothing: ours in a package of its own."""
-    kernel = asking.kernel_of("kernel", module_of(function), TARGET)
+    kernel = asking.kernel_of(rules.kernel(module_of(function), TARGET, "kernel"))
     options = Options(f"k{kernel.workload[1]}", KERNEL_SECONDS / 60, threads=1, jobs=1)
     (tuned,) = tune([kernel], options, client).kernels
     trace = incumbent(kernel, options.package, client).schedule
@@ -198,7 +199,7 @@ def kernel_rows(searches):
 
 @cache
 def tuner_of(function):
-    kernel = asking.kernel_of("kernel", module_of(function), TARGET)
+    kernel = asking.kernel_of(rules.kernel(module_of(function), TARGET, "kernel"))
     return FunctionTuner(asdict(kernel) | asdict(Place("llvm", threads=1, rpc=None)))
 
 

@@ -1,12 +1,11 @@
 import pytest
 
 from tests.support.layers import assert_computes, conv, function_of
+from tests.support.rules import describe, kernel, suggest
 from tests.support.tuning import CPU, GPU, draw
 from tophub_server.autotvm.cuda.program import lower
 from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.compiler import adaptation, traces
-from tophub_server.compiler import rules as suggest
-from tophub_server.compiler.analysis.descriptions import describe
 
 FUSED = ("bias", "relu")
 
@@ -48,7 +47,7 @@ def test_a_searched_trace_keeps_its_tiles_at_another_batch():
     asked = layer(batch=4)
     for tuned in draw(function_of(layer(), FUSED), CPU, 3):
         trace = traces.to_json(tuned.trace)
-        schedule = adaptation.adapt(trace, function_of(asked, FUSED), CPU)
+        schedule = adaptation.adapt(trace, kernel(function_of(asked, FUSED), CPU))
         assert tilings(traces.to_json(schedule.trace)) == [[4, 1, 1, 1], *tilings(trace)[1:]]
         assert "T.parallel" in schedule.mod.script()
         assert_computes(schedule.mod, asked, FUSED)
@@ -58,7 +57,7 @@ def test_a_tile_that_no_longer_divides_shrinks_and_does_not_swallow_its_axis():
     asked = layer(size=14)
     for tuned in draw(function_of(layer(), FUSED), CPU, 3):
         trace = traces.to_json(tuned.trace)
-        schedule = adaptation.adapt(trace, function_of(asked, FUSED), CPU)
+        schedule = adaptation.adapt(trace, kernel(function_of(asked, FUSED), CPU))
         for old, new in zip(tilings(trace), tilings(traces.to_json(schedule.trace)), strict=True):
             assert all(after <= before for before, after in zip(old[1:], new[1:], strict=True))
         assert_computes(schedule.mod, asked, FUSED)
@@ -66,13 +65,15 @@ def test_a_tile_that_no_longer_divides_shrinks_and_does_not_swallow_its_axis():
 
 def test_a_searched_gpu_trace_gets_more_blocks_at_another_batch():
     (tuned,) = draw(function_of(layer(), FUSED), GPU)
-    schedule = adaptation.adapt(traces.to_json(tuned.trace), function_of(layer(4), FUSED), GPU)
+    schedule = adaptation.adapt(
+        traces.to_json(tuned.trace), kernel(function_of(layer(4), FUSED), GPU)
+    )
     (old,), (new,) = (lower(each.mod).kernels for each in (tuned, schedule))
     assert (new.launch.grid[0], new.launch.block) == (4 * old.launch.grid[0], old.launch.block)
 
 
 def test_a_trace_for_another_kind_of_function_is_refused():
     module, depthwise = function_of(layer()), function_of(layer(groups=8))
-    for schedule in (draw(module, CPU)[0], suggest.suggest(module, CPU).schedule):
+    for schedule in (draw(module, CPU)[0], suggest(module, CPU).schedule):
         with pytest.raises(NotPortable):
-            adaptation.adapt(traces.to_json(schedule.trace), depthwise, CPU)
+            adaptation.adapt(traces.to_json(schedule.trace), kernel(depthwise, CPU))

@@ -9,13 +9,16 @@ from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.model_zoo import Graph
+from tests.support.rules import suggest
 from tests.support.tuning import CPU, draw, record_of
 from tophub_server.client import Client
-from tophub_server.compiler import compiling, running
-from tophub_server.compiler.preparing import prepare
-from tophub_server.compiler.rules import suggest
+from tophub_server.compiler import running
+from tophub_server.compiler.build import build
 from tophub_server.compiler.running import Run
+from tophub_server.compiler.splitting import split
+from tophub_server.compiler.suggestions import Rules
 from tophub_server.integrations.meta_schedule import Database, compile_model
+from tophub_server.sources.trials import TvmDatabase
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +76,9 @@ def test_a_function_tuned_through_tvms_own_fusion_is_a_hit_and_the_rest_is_rewri
     hits = [outcome.name for outcome in database.outcomes if outcome.status == "hit"]
     assert hits == ["fused_conv2d_add_relu"]
     assert {outcome.status for outcome in database.outcomes} == {"hit", "suggested"}
-    kernels = {kernel.name: kernel.calls for kernel in prepare(model, CPU, database).kernels}
+    kernels = {
+        kernel.name: kernel.calls for kernel in split(model, CPU, database.chain.sources).kernels
+    }
     assert [outcome.name for outcome in database.outcomes] == list(kernels)
     assert kernels["fused_conv2d_add_relu"] == 2
     assert not any("batch_norm" in name for name in kernels)
@@ -83,9 +88,9 @@ def test_a_model_that_was_tuned_whole_is_all_hits_from_tvms_own_database(model):
     database = ms.database.MemoryDatabase()
     for module in stock_tasks(model).values():
         store(database, module, suggest(module, CPU).schedule)
-    built = compiling.build(prepare(model, CPU, database), database)
-    assert {choice.status for choice in built.choices} == {"hit"}
-    assert sum("conv2d" in choice.kernel.name for choice in built.choices) == 3
+    built = build(model, CPU, [TvmDatabase(database), Rules()])
+    assert {choice.offer.status for choice in built.plan} == {"hit"}
+    assert sum("conv2d" in choice.kernel.name for choice in built.plan) == 3
     assert_is_right(built.executable, model)
 
 
@@ -94,40 +99,42 @@ def test_a_module_that_is_fused_already_keeps_its_functions(model):
     for module in tasks.values():
         store(database, module, suggest(module, CPU).schedule)
     fused = relax.get_pipeline("zero")(model)
-    built = compiling.build(prepare(fused, CPU, database), database)
-    assert [choice.kernel.name for choice in built.choices if choice.status != "hit"] == []
+    built = build(fused, CPU, [TvmDatabase(database), Rules()])
+    assert [choice.kernel.name for choice in built.plan if choice.offer.status != "hit"] == []
     assert_is_right(built.executable, model)
 
 
 def test_records_of_the_kernels_that_are_listed_make_the_next_build_all_hits(model, connect):
     tuner = connect()
-    kernels = prepare(model, CPU, tuner).kernels
+    kernels = split(model, CPU, tuner.chain.sources).kernels
     for kernel in kernels:
         store(tuner, kernel.module, suggest(kernel.module, CPU).schedule)
 
     database = connect(strict=True)
     assert_is_right(compile_model(model, CPU, database), model)
-    assert [(each.name, each.status) for each in database.outcomes] == [
+    assert [(each.name, each.offer.status) for each in database.outcomes] == [
         (kernel.name, "hit") for kernel in kernels
     ]
 
 
-def test_a_schedule_that_does_not_compile_costs_its_own_kernel_alone(model):
-    database, prepared = ms.database.MemoryDatabase(), prepare(model, CPU)
+def test_a_schedule_that_does_not_compile_gives_way_to_the_rule(model):
+    database, prepared = ms.database.MemoryDatabase(), split(model, CPU)
     kernel = prepared.kernels[0]
     schedule = tvm.s_tir.Schedule(kernel.module)
     (block,) = schedule.get_output_blocks(schedule.get_sblock("root"))
     schedule.annotate(schedule.get_loops(block)[1], "pragma_import_llvm", "not LLVM")
     store(database, kernel.module, schedule)
-    built = compiling.build(prepared, database)
-    assert [each.status for each in built.choices[:2]] == ["miss", "suggested"]
-    assert "does not compile" in built.choices[0].reasons[0]
+    built = build(model, CPU, [TvmDatabase(database), Rules()])
+    assert [each.offer.status for each in built.plan[:2]] == ["suggested", "suggested"]
+    assert [reason.code for reason in built.plan[0].reasons] == ["does_not_compile"]
     assert_is_right(built.executable, model)
 
 
 def test_what_a_database_lacks_gets_a_rule_and_the_module_is_left_as_it_was(model):
     before = tvm.ir.save_json(model)
     database = ms.database.MemoryDatabase()
-    built = compiling.build(prepare(model, CPU, database), database)
-    assert {(each.status, each.source[:5]) for each in built.choices} == {("suggested", "rule:")}
+    built = build(model, CPU, [TvmDatabase(database), Rules()])
+    assert {(each.offer.status, each.offer.source[:5]) for each in built.plan} == {
+        ("suggested", "rule:")
+    }
     assert tvm.ir.save_json(model) == before

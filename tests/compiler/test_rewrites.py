@@ -12,9 +12,10 @@ from tvm.relax.frontend.onnx import from_onnx
 from benchmarks.model_zoo import Graph, inputs
 from tests.support import operators
 from tests.support.operators import FAMILIES, Case, draw, nn, op
-from tophub_server.compiler import compiling, running, targets
-from tophub_server.compiler.preparing import prepare
+from tophub_server.compiler import running, targets
+from tophub_server.compiler.build import build
 from tophub_server.compiler.running import Run, max_error
+from tophub_server.compiler.suggestions import Rules
 from tophub_server.integrations.meta_schedule import compile_model
 
 ROUNDING = 2e-5
@@ -28,12 +29,11 @@ def difference(module, values=None):
 
 def kernel_names(model):
     """After checking the model's output against onnxruntime's."""
-    prepared, values = prepare(from_onnx(model), targets.resolve()), inputs(model)
-    built = compiling.build(prepared)
+    built, values = build(from_onnx(model), targets.resolve(), [Rules()]), inputs(model)
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, values)
     assert max_error(Run(built.executable, list(values.values())).outputs(), expected) < ROUNDING
-    assert {choice.status for choice in built.choices} == {"suggested"}
-    return [kernel.name for kernel in prepared.kernels for _ in range(kernel.calls)]
+    assert {choice.offer.status for choice in built.plan} == {"suggested"}
+    return [each.kernel.name for each in built.plan for _ in range(each.kernel.calls)]
 
 
 def count(word, names):

@@ -144,6 +144,8 @@ def test_todays_tvm_and_the_summaries_of_its_builds_are_read(capfd):
     from tvm.s_tir.meta_schedule.database import MemoryDatabase
 
     from tophub_server.cli.commands import build
+    from tophub_server.compiler.kernels import Kernel
+    from tophub_server.compiler.plan import Choice, Offer
     from tophub_server.integrations.meta_schedule.outcomes import Outcome, summarise
 
     builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((4, 4), "float32"))
@@ -154,15 +156,12 @@ def test_todays_tvm_and_the_summaries_of_its_builds_are_read(capfd):
     assert [f.name for f in parse(capfd.readouterr().err).fallbacks] == ["matmul"]
 
     statuses = {"conv": "hit", "dense": "suggested", "sort": "miss"}
-    choices = [
-        Names(kernel=Names(name=name, calls=2), status=status, source=None, fit=None, reasons=())
-        for name, status in statuses.items()
-    ]
-    build._show(Names(choices=choices), None)
+    plan = [Choice(Kernel(None, None, name), Offer(status)) for name, status in statuses.items()]
+    build._show(Names(plan=plan), None)
     for text in (
         summarise([Outcome(name, status, None, ()) for name, status in statuses.items()], []),
         capfd.readouterr().out,
-        json.dumps(build._document(Names(choices=choices), None)),
+        json.dumps(build._document(Names(plan=plan), None)),
     ):
         for prefix in ("", "2024-05-01T10:00:00Z "):
             log = parse("\n".join(prefix + line for line in text.split("\n")))

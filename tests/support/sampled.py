@@ -5,9 +5,9 @@ from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
 from tests.support.tuning import draw, record_of
+from tophub_server.compiler import records as wire
 from tophub_server.core.registry import BUILTIN
 from tophub_server.formats import log
-from tophub_server.integrations.meta_schedule import wire
 from tophub_server.validation.case import Options
 from tophub_server.validation.engines.meta_schedule import validate
 from tophub_server.validation.triage import prepare

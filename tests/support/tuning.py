@@ -7,7 +7,7 @@ import pytest
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from tophub_server.integrations.meta_schedule import wire
+from tophub_server.compiler import records as wire
 
 CPU = tvm.target.Target({"kind": "llvm", "num-cores": 2})
 GPU = tvm.target.Target(

@@ -7,8 +7,8 @@ import pytest
 import tvm
 from tvm import te, topi
 
+from tests.support import rules
 from tests.support.tuning import GPU
-from tophub_server.compiler import rules as suggest
 from tophub_server.compiler import stock, targets, traces
 from tophub_server.tuning.child.tuner import Refusal
 from tophub_server.tuning.functions import evolution
@@ -33,7 +33,7 @@ def tuner_of(kernel, kind="llvm"):
 
 def test_a_planted_trace_that_is_fast_and_wrong_is_never_published(client, package, monkeypatch):
     module = product(128)
-    kernel, cheat = kernel_of("product", module, TARGET), tvm.s_tir.Schedule(module)
+    kernel, cheat = kernel_of(rules.kernel(module, TARGET, "product")), tvm.s_tir.Schedule(module)
     outermost = cheat.get_loops(cheat.get_sblock("T_matmul"))[0]
     cheat.annotate(outermost, "pragma_debug_skip_region", 1)
     config = evolution.text_of(traces.to_json(cheat.trace))
@@ -57,7 +57,7 @@ def test_a_planted_trace_that_is_fast_and_wrong_is_never_published(client, packa
 
 
 def test_a_function_is_refused_under_another_functions_hash():
-    asked, other = (kernel_of("product", product(size), TARGET) for size in (64, 32))
+    asked, other = (kernel_of(rules.kernel(product(size), TARGET, "product")) for size in (64, 32))
     forged = json.dumps([asked.workload[1], json.loads(other.function)[1]])
     with pytest.raises(Refusal, match=f"has the hash {other.workload[1]}"):
         tuner_of(replace(asked, function=forged))
@@ -67,11 +67,11 @@ def test_a_function_without_blocks_is_refused_with_the_reason():
     data = te.placeholder((4, 8))
     module = stock.workload(te.create_prim_func([data, topi.cumsum(data, 1)]))
     with pytest.raises(Refusal, match="no blocks"):
-        tuner_of(kernel_of("cumsum", module, TARGET)).starts(None)
+        tuner_of(kernel_of(rules.kernel(module, TARGET, "cumsum"))).starts(None)
 
 
 def test_the_rules_search_ends_and_proposes_no_schedule_twice():
-    tuner = tuner_of(kernel_of("product", product(8), TARGET))
+    tuner = tuner_of(kernel_of(rules.kernel(product(8), TARGET, "product")))
     costs = {tuner.starts(None)[0]: 1.0, "[[], []]": 2.0, '{"rule": "gone"}': 0.1, "{": None}
     while proposed := tuner.propose(costs, ['{"rule": "reduction", "vectors": "x"}'], 50):
         assert costs.keys().isdisjoint(proposed)
@@ -80,14 +80,14 @@ def test_the_rules_search_ends_and_proposes_no_schedule_twice():
 
 
 def test_a_build_takes_its_weights_packed():
-    tuner = tuner_of(kernel_of("product", product(), TARGET))
+    tuner = tuner_of(kernel_of(rules.kernel(product(), TARGET, "product")))
     assert tuner.build(tuner.starts(None)[0]).weights == {1}
 
 
 def test_a_stored_trace_of_a_rule_is_known_by_its_config():
     module = product()
-    tuner = tuner_of(kernel_of("product", module, TARGET))
-    stored, pick = tuner.starts(traces.to_json(suggest.suggest(module, TARGET).schedule.trace))
+    tuner = tuner_of(kernel_of(rules.kernel(module, TARGET, "product")))
+    stored, pick = tuner.starts(traces.to_json(rules.suggest(module, TARGET).schedule.trace))
     assert stored == pick
 
 
@@ -97,8 +97,8 @@ def test_without_a_rule_tvms_search_learns_and_goes_on():
     outputs = topi.matmul(a, a), te.compute((8, 8), lambda i, j: -a[i, j], "T_negative")
     fused = tvm.s_tir.Schedule(stock.workload(te.create_prim_func([a, *outputs])))
     fused.fuse(*fused.get_loops(fused.get_sblock("T_negative")))
-    assert suggest.suggest(fused.mod, TARGET) is None
-    tuner = tuner_of(kernel_of("product", fused.mod, TARGET))
+    assert rules.suggest(fused.mod, TARGET) is None
+    tuner = tuner_of(kernel_of(rules.kernel(fused.mod, TARGET, "product")))
     costs = {tuner.starts(None)[0]: 1.0}
     for _ in range(2):
         proposed = tuner.propose(costs, [], 100)
@@ -109,7 +109,7 @@ def test_without_a_rule_tvms_search_learns_and_goes_on():
 
 
 def test_on_a_gpu_both_the_rules_and_tvms_search_propose():
-    tuner = tuner_of(kernel_of("product", product(16), GPU), "cuda")
+    tuner = tuner_of(kernel_of(rules.kernel(product(16), GPU, "product")), "cuda")
     costs = {tuner.starts(None)[0]: 1.0}
     for _ in range(2):
         costs |= dict.fromkeys(tuner.propose(costs, [], 1), 1.0)

@@ -7,9 +7,11 @@ from tvm.s_tir.meta_schedule.postproc import Postproc
 
 from tophub_server.autotvm.port import gpu
 from tophub_server.autotvm.port.fusion import NotPortable
-from tophub_server.compiler import rules as suggest
 from tophub_server.compiler import traces
 from tophub_server.compiler.analysis.blocks import largest_divisor
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.compiler.rules.space import config_of
+from tophub_server.compiler.suggestions import refit
 from tophub_server.core.records.keys import Key, is_tensor
 
 _FURTHEST = 2
@@ -39,11 +41,12 @@ def _are_close(old: Key, new: Key, batches: tuple[int, ...]) -> bool:
     return all(type(a) is int and max(a, b) <= _FURTHEST * min(a, b) for a, b in others)
 
 
-def adapt(trace: Any, module: Any, target: Any) -> Any:
-    """The traced schedule that a JSON trace becomes on `module`. Raises `NotPortable`."""
-    if config := suggest.config_of(trace):
-        if refitted := suggest.refit(module, target, config):
-            return refitted.schedule
+def adapt(trace: Any, kernel: Kernel) -> Any:
+    """The traced schedule that a JSON trace becomes on a kernel. Raises `NotPortable`."""
+    module, target = kernel.module, kernel.target
+    if config := config_of(trace):
+        if (refitted := refit(kernel, config)) is not None:
+            return refitted
         raise NotPortable(f"its config is not one for this function, but for a {config.rule}")
     if not trace[0] or traces.uses_intrinsics(trace):
         raise NotPortable("its trace is empty, or is built around a tensor intrinsic")

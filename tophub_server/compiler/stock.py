@@ -17,13 +17,6 @@ from tophub_server.compiler.passes.graph import operator
 _OPAQUE = 8
 """The `op_pattern` of a function that `FuseOps` leaves alone."""
 
-_normalize = tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")
-
-
-def workload(function: Any) -> Any:
-    """The module that a database is asked about."""
-    return _normalize(function)
-
 
 def stages(module: Any, target: Any) -> tuple[Any, Any, Any]:
     """The module with its operators lowered, then grouped, then with each group as one function."""
@@ -46,7 +39,7 @@ def keep_tuned(
         return {
             name: function
             for name, function in module.functions_items()
-            if isinstance(function, tvm.tirx.PrimFunc) and is_tuned(workload(function))
+            if isinstance(function, tvm.tirx.PrimFunc) and is_tuned(function)
         }
 
     # The module may have been fused before it was given to us.

@@ -1,17 +1,19 @@
 """The target that a command line names, and whether this machine can run its code."""
 
+import json
 from typing import Any
 
 import tvm
 from tvm.target import codegen
 
+from tophub_server.compiler import traces
 from tophub_server.core.errors import BadInput
-from tophub_server.core.targets.parsing import parse_asked_target
+from tophub_server.core.targets.parsing import Target, parse_asked_target
 from tophub_server.execution.machine import core_count
-from tophub_server.integrations.meta_schedule.offline import as_tvm_target
 
 NATIVE = "native"
 
+_LIST_OPTIONS = ("keys", "mattr", "libs")
 _INSTRUCTIONS = ("avx", "amx", "fma", "sse4", "xop", "sve", "sme", "dotprod", "i8mm", "fullfp16")
 """The features that generated code uses. LLVM's list also holds its hints for tuning."""
 
@@ -48,3 +50,23 @@ def device_here(target: Any) -> Any | None:
     needed = added | set(map(str, codegen.llvm_get_cpu_features(target)))
     lacking = needed - set(map(str, codegen.llvm_get_cpu_features(resolve())))
     return None if any(name.startswith(_INSTRUCTIONS) for name in lacking) else tvm.cpu()
+
+
+def as_tvm_target(target: Target) -> Any:
+    """Today's TVM takes a target as a dictionary only."""
+    if target.text.lstrip().startswith("{"):
+        options = json.loads(target.text)
+    else:
+        written = {n: v for n, v in target.options.items() if n not in target.retired}
+        options = {name: _typed(name, value) for name, value in written.items()}
+        options |= {"kind": target.kind, "keys": list(target.keys)}
+    try:
+        return tvm.target.Target(options)
+    except traces.TVM_ERRORS as error:
+        raise BadInput(f"TVM {tvm.__version__} refuses the target: {traces.cause(error)}") from None
+
+
+def _typed(name: str, value: str) -> Any:
+    if name in _LIST_OPTIONS:
+        return value.split(",")
+    return int(value) if value.isdecimal() and name != "model" else value

@@ -6,11 +6,11 @@ import tvm
 from tvm import te, topi
 
 from tests.support.layers import assert_computes, conv, function_of, problem
+from tests.support.rules import recognise
 from tophub_server.autotvm.cuda.program import lower
 from tophub_server.autotvm.port import templates
 from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.compiler import traces
-from tophub_server.compiler.analysis.recognise import recognise
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, Knob
 from tophub_server.core.registry import BUILTIN, parse_release

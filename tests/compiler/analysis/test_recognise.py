@@ -4,9 +4,9 @@ import pytest
 from tvm import relax, te, topi
 
 from tests.support.layers import conv, function_of, operator_function
+from tests.support.rules import describe, recognise
 from tophub_server.autotvm.port.layers import EPILOGUES
-from tophub_server.compiler.analysis.descriptions import RECOGNISERS, describe
-from tophub_server.compiler.analysis.recognise import recognise, spellings
+from tophub_server.compiler.analysis.convolution import spellings
 from tophub_server.core.operators import FAMILIES
 from tophub_server.core.registry import BUILTIN
 
@@ -93,9 +93,8 @@ def test_a_transposed_operand_is_described_as_one(flags):
     assert describe(function)[-2:] == flags
 
 
-def test_each_family_has_a_recogniser_and_a_template_for_its_descriptions():
+def test_each_family_has_a_template_for_its_descriptions():
     families = {name for name, family in FAMILIES.items() if family.operands}
-    assert set(RECOGNISERS) == families
     assert {BUILTIN.templates[f"{name}.meta_schedule"].family for name in families} == families
     assert describe(operator_function(relax.op.nn.softmax, (4, 8))["main"]) is None
     assert describe(operator_function(relax.op.matmul, (4, 8), (8,))["main"]) is None

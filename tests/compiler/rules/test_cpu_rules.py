@@ -10,8 +10,9 @@ from tvm import te
 
 from tests.support import operators
 from tests.support.operators import FAMILIES, Case, draw, nn, op, outputs
+from tests.support.rules import refit, spaces, suggest
 from tophub_server.compiler import targets, traces
-from tophub_server.compiler.rules import Config, Unfit, config_of, refit, spaces, suggest
+from tophub_server.compiler.rules.space import Config, Unfit, config_of
 from tophub_server.compiler.running import max_error
 
 AVX512 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512", "num-cores": 4}
@@ -94,11 +95,26 @@ def test_the_comparison_catches_a_sum_that_stops_short():
     assert max_error(outputs(tvm.IRModule({"main": short}), "llvm"), outputs(module, "llvm")) > 0.01
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("target", [NEON, NEON32], ids=["aarch64", "armv7"])
-def test_suggestions_for_neon_compile(family, target):
-    for module in draw(family, 200).functions():
-        assert "main" in assembly(module, target)
+@pytest.mark.parametrize(
+    ("target", "vector"),
+    [(NEON, r"\bv\d+\.[24]s"), (NEON32, r"\.f32\s+q\d+")],
+    ids=["aarch64", "armv7"],
+)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(lambda x, w: nn.conv2d(x, w, data_layout="NHWC"), [(1, 8, 8, 4), (16, 4, 3, 3)]),
+        Case(op.matmul, [(8, 16), (16, 32)]),
+        Case(lambda x: nn.avg_pool2d(x, 2, layout="NHWC"), [(1, 9, 9, 16)]),
+        Case(lambda x: op.sum(x, -1), [(4, 256)]),
+        Case(op.add, [(4, 64), (64,)]),
+    ],
+    ids=["convolution", "product", "pooling", "reduction", "element-wise"],
+)
+def test_each_rule_computes_in_neon_vectors(case, target, vector):
+    (module,) = case.functions()
+    assert "T.vectorized" in suggest(module, target).schedule.mod.script()
+    assert re.search(vector, assembly(module, target))
 
 
 @pytest.mark.parametrize(
@@ -170,7 +186,7 @@ def test_a_stored_trace_gives_back_its_config_for_another_batch_size():
     tuned = space.pick().replace(rows=3, vectors=4, row_block=7, depth_block=1, padding="block")
     stored = json.loads(json.dumps(traces.to_json(space.apply(tuned).trace)))
     assert config_of(stored) == tuned == Config.from_json(json.loads(json.dumps(tuned.to_json())))
-    assert difference(refit(larger, AVX2, config_of(stored)).schedule, larger) < ROUNDING
+    assert difference(refit(larger, AVX2, config_of(stored)), larger) < ROUNDING
     assert config_of(tvm.s_tir.Schedule(layer()).trace) is None
 
 

@@ -1,6 +1,7 @@
 """GPU suggestions in the emulator, over seeded sweeps of shapes."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -9,14 +10,15 @@ import tvm_ffi
 from tvm.relax import op
 
 from tests.support.layers import conv, function_of, operator_function
+from tests.support.rules import refit, spaces, suggest
 from tests.support.tuning import GPU
 from tophub_server.autotvm.cuda.program import lower
-from tophub_server.compiler import rules as suggest
+from tophub_server.compiler import records as wire
 from tophub_server.compiler import traces
 from tophub_server.compiler.rules.gpu import DlightSpace
+from tophub_server.compiler.rules.space import config_of
 from tophub_server.core.records import Config, Record
 from tophub_server.core.targets import parse_target
-from tophub_server.integrations.meta_schedule import wire
 from tophub_server.validation.case import Case
 from tophub_server.validation.engines.meta_schedule import gpu, reference
 
@@ -35,9 +37,9 @@ def verdict_on(schedule, module, target=GPU):
 
 
 def assert_right(module, rule):
-    found = suggest.suggest(module, GPU)
+    found = suggest(module, GPU)
     verdict = verdict_on(found.schedule, module)
-    assert found.rule.startswith(rule) or (rule, found.rule) == ("dlight", "thread per cell")
+    assert found.rule.startswith(rule)
     assert (verdict.verdict, verdict.evidence) == ("correct", "emulated"), verdict.reason
     return verdict
 
@@ -76,7 +78,10 @@ def convolution(kind, rng):
 )
 def test_a_convolution_equals_its_reference(kind, rule, seed):
     rng = random.Random(f"{kind} {seed}")
-    verdict = assert_right(function_of(convolution(kind, rng), FUSED[: seed % 3]), rule)
+    layer = convolution(kind, rng)
+    is_one_term = rule == "dlight" and math.prod(layer.kernel.shape[1:]) == 1
+    function = function_of(layer, FUSED[: seed % 3])
+    verdict = assert_right(function, "thread per cell" if is_one_term else rule)
     assert rule == "dlight" or "unchecked" not in verdict.reason
 
 
@@ -105,7 +110,12 @@ OTHERS = {
 @pytest.mark.parametrize("kind", OTHERS)
 def test_any_other_function_is_scheduled_by_dlight(kind, seed):
     rng = random.Random(f"{kind} {seed}")
-    assert_right(operator_function(*OTHERS[kind](*rng.choices((*SIZES, 67), k=3))), "dlight")
+    sizes = rng.choices((*SIZES[1:], 67), k=3)
+    assert_right(operator_function(*OTHERS[kind](*sizes)), "dlight")
+
+
+def test_a_sum_of_one_term_gets_a_thread_for_each_cell():
+    assert_right(operator_function(*OTHERS["dense"](5, 1, 7)), "thread per cell")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +129,7 @@ def test_a_rule_of_dlight_is_passed_over_where_it_is_wrong(layer, rule):
     module = function_of(layer, ("bias",))
     space = DlightSpace(module, GPU, rule)
     assert verdict_on(space.apply(space.pick()), module).verdict == "wrong_result"
-    assert verdict_on(suggest.suggest(module, GPU).schedule, module).verdict == "correct"
+    assert verdict_on(suggest(module, GPU).schedule, module).verdict == "correct"
 
 
 def test_a_suggestion_keeps_within_a_small_gpus_limits():
@@ -127,13 +137,13 @@ def test_a_suggestion_keeps_within_a_small_gpus_limits():
     small = tvm.target.Target({"kind": "opencl", **limits})
     layer = function_of(conv((1, 256, 28, 28), (256, 256, 3, 3), padding=1), FUSED)
     for module in (layer, operator_function(op.add, (64, 4096), (4096,))):
-        (kernel,) = lower(suggest.suggest(module, small).schedule.mod).kernels
+        (kernel,) = lower(suggest(module, small).schedule.mod).kernels
         assert 32 <= kernel.launch.threads <= 256 and kernel.launch.shared_bytes <= 16384
 
 
 def test_a_templates_config_is_read_from_its_trace_and_fits_another_batch():
     one, four = (function_of(conv((n, 8, 8, 8), (8, 8, 3, 3), padding=1)) for n in (1, 4))
-    space = next(suggest.spaces(one, GPU))
+    space = next(spaces(one, GPU))
     config = space.neighbours(space.pick())[-1]
-    assert suggest.config_of(space.apply(config).trace) == config != space.pick()
-    assert verdict_on(suggest.refit(four, GPU, config).schedule, four).verdict == "correct"
+    assert config_of(space.apply(config).trace) == config != space.pick()
+    assert verdict_on(refit(four, GPU, config), four).verdict == "correct"

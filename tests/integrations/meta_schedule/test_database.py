@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm import relax, te
 from tvm.s_tir import meta_schedule as ms
 
-from tests.support.layers import assert_computes, conv, function_of, operator_function
+from tests.support.layers import assert_computes, conv, function_of
 from tests.support.meta_schedule import (
     FUSED,
     LAYER,
@@ -20,7 +20,8 @@ from tests.support.servers import Server, free_port
 from tests.support.tuning import CPU, GPU, draw, record_of
 from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
-from tophub_server.integrations.meta_schedule import Database, MissingSchedule, question, wire
+from tophub_server.compiler import records as wire
+from tophub_server.integrations.meta_schedule import Database, MissingSchedule
 
 
 def test_the_best_trial_reaches_another_database_without_a_flush(connect, module, schedules):
@@ -215,18 +216,6 @@ def test_with_the_server_down_a_build_repeats_from_the_cache(tmp_path, module, s
     offline = Database("team", client=Client(server.url, retries=0), strict=True)
     assert same(offline.query_schedule(module, CPU, "main"), schedules[0])
     assert "from the cache" in reasons(offline)
-
-
-def test_a_matrix_product_is_recalled_from_the_cache_of_release_0_1(tmp_path, monkeypatch):
-    product = operator_function(relax.op.matmul, (4, 8), (8, 16))
-    (schedule,) = draw(product, CPU)
-    with Server(tmp_path, "--no-starter") as server, monkeypatch.context() as patch:
-        patch.setattr(question, "describe", lambda function: None)
-        online = Database("team", client=Client(server.url, server.token))
-        online.commit_tuning_record(record_of(schedule, product, CPU))
-        online.query_tuning_record(product, CPU, "main")
-    offline = Database("team", client=Client(server.url, retries=0), strict=True)
-    assert same(offline.query_schedule(product, CPU, "main"), schedule)
 
 
 def test_what_was_tuned_into_the_service_loads_in_tvms_own_database(

@@ -1,16 +1,25 @@
 import json
+from dataclasses import replace
 
 import pytest
 from tvm.s_tir import meta_schedule as ms
 
 from tests.support.meta_schedule import FUSED, LAYER, increment, same, x86_line
+from tests.support.rules import suggest
 from tests.support.servers import free_port
 from tests.support.tuning import CPU, draw, record_of
 from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
-from tophub_server.compiler.rules import config_of
+from tophub_server.compiler import backends
 from tophub_server.compiler.rules.cpu.tiles import TileSpace
-from tophub_server.integrations.meta_schedule import Database, LockError, MissingSchedule
+from tophub_server.compiler.rules.space import config_of
+from tophub_server.compiler.splitting import split
+from tophub_server.integrations.meta_schedule import (
+    Database,
+    LockError,
+    MissingSchedule,
+    compile_model,
+)
 
 
 @pytest.fixture
@@ -53,17 +62,57 @@ def test_the_packages_that_are_ported_from_are_pinned_too(server, package, conne
     assert not same(connect(port=f"{package}-old").query_schedule(module, CPU, "m"), first)
 
 
-@pytest.mark.usefixtures("with_another_function")
-def test_a_locked_suggestion_keeps_its_config_when_the_rule_changes(
-    connect, module, lock, monkeypatch
-):
-    def config(**options):
-        record = connect(suggest=True, **options).query_tuning_record(module, CPU, "main")
-        return config_of(record.trace)
+def code_of(database):
+    executable = compile_model(layer(LAYER, FUSED), CPU, database)
+    return executable.mod.imports[0].inspect_source("s")
 
-    first, pick = config(lock=lock), TileSpace.pick
-    monkeypatch.setattr(TileSpace, "pick", lambda space: pick(space).replace(rows=1))
-    assert config(lock=lock) == first != config()
+
+@pytest.mark.usefixtures("with_another_function")
+@pytest.mark.parametrize("way", ["suggested", "left to compile_model", "adapted", "unscheduled"])
+def test_a_locked_build_keeps_its_code_when_a_rule_changes(connect, lock, monkeypatch, way):
+    if way == "adapted":
+        larger = replace(LAYER, data=replace(LAYER.data, shape=(2, *LAYER.data.shape[1:])))
+        for kernel in split(layer(larger, FUSED), CPU).kernels:
+            record = record_of(suggest(kernel.module, CPU).schedule, kernel.module, CPU)
+            connect().commit_tuning_record(record)
+    options = {"suggest": way != "left to compile_model"}
+    with monkeypatch.context() as patch:
+        if way == "unscheduled":
+            patch.setattr(backends, "BACKENDS", [replace(backends.CPU, rules=())])
+        database = connect(lock=lock, **options)
+        first, written = code_of(database), lock.read_bytes()
+    assert ("adapted" in database.summary()) == (way == "adapted")
+
+    fit = TileSpace.fit
+    monkeypatch.setattr(TileSpace, "fit", lambda *given: replace(fit(*given), rows=1))
+    assert code_of(connect(lock=lock, **options)) == first != code_of(connect(**options))
+    assert lock.read_bytes() == written
+
+
+@pytest.mark.usefixtures("with_another_function")
+def test_a_lock_that_holds_a_config_is_applied_and_then_holds_its_trace(connect, module, lock):
+    def config():
+        database = connect(suggest=True, lock=lock)
+        return config_of(database.query_tuning_record(module, CPU, "main").trace)
+
+    held, document = config().replace(rows=1), json.loads(lock.read_text())
+    (entry,) = (each for each in document["targets"].values() if each["configs"])
+    entry["configs"] = dict.fromkeys(entry["configs"], held.to_json())
+    lock.write_text(json.dumps(document))
+    assert config() == held == config()
+    assert "GetSBlock" in lock.read_text()
+
+
+def test_retiring_a_locked_record_of_tvms_own_function_fails_a_whole_build(
+    server, package, connect, module, schedules, lock
+):
+    connect().commit_tuning_record(record_of(schedules[0], module, CPU))
+    code_of(connect(lock=lock))
+    written = lock.read_bytes()
+    Client(server.url, server.token).retire(f"{package}@v0.01", 1, "wrong on large inputs")
+    with pytest.raises(LockError, match="wrong on large inputs"):
+        code_of(connect(lock=lock))
+    assert lock.read_bytes() == written
 
 
 @pytest.mark.usefixtures("with_another_function")

@@ -12,7 +12,8 @@ from tests.support.meta_schedule import FUSED, LAYER, increment, reasons, same
 from tests.support.tuning import CPU, draw, record_of
 from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
-from tophub_server.integrations.meta_schedule import Database, MissingSchedule, wire
+from tophub_server.compiler import records as wire
+from tophub_server.integrations.meta_schedule import Database, MissingSchedule
 
 
 @pytest.fixture

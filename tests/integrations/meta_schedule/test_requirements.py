@@ -5,7 +5,7 @@ import pytest
 import tvm
 import tvm_ffi
 
-from tophub_server.integrations.meta_schedule import requirements
+from tophub_server.compiler import requirements
 
 
 @pytest.mark.parametrize(

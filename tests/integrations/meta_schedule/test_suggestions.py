@@ -6,10 +6,11 @@ from tvm.s_tir import meta_schedule as ms
 
 from tests.support.layers import assert_computes, conv, function_of, operator_function
 from tests.support.meta_schedule import FUSED, LAYER, increment, reasons, same, x86_line
+from tests.support.rules import spaces
 from tests.support.tuning import CPU, record_of
 from tophub_server.autotvm.port.layers import layer
 from tophub_server.client import Client
-from tophub_server.compiler.rules import config_of, spaces
+from tophub_server.compiler.rules.space import config_of
 from tophub_server.integrations.meta_schedule import Database, MissingSchedule
 
 ZEN = tvm.target.Target({"kind": "llvm", "mcpu": "znver3", "num-cores": 2})
@@ -143,8 +144,6 @@ def test_a_record_of_another_batch_size_is_adapted_and_named(package, connect, f
     assert str(database.outcomes[0]).startswith(
         f"main: suggested from {package}@v0.01 line 1, adap"
     )
-
-    assert "AutoTVM" not in reasons(database)
 
     database.query_tuning_record(function(4), HASWELL, "main")
     assert database.outcomes[1].source.startswith("rule: ")

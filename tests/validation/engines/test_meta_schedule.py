@@ -10,9 +10,9 @@ from tests.support.mutants import mutants
 from tests.support.sampled import A100, verdicts_on_samples
 from tests.support.tuning import CPU, GPU, draw, record_of
 from tophub_server.autotvm.cuda.program import lower
+from tophub_server.compiler import records as wire
 from tophub_server.core.registry import BUILTIN
 from tophub_server.formats import log
-from tophub_server.integrations.meta_schedule import wire
 from tophub_server.validation import emulator
 from tophub_server.validation.case import Options
 from tophub_server.validation.engines.cuda.emulator import code_of

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tophub_server.autotvm.cpu import knobs
 from tophub_server.autotvm.port import fusion
 from tophub_server.compiler.analysis.accesses import Operand
-from tophub_server.compiler.analysis.recognise import Recognised
+from tophub_server.compiler.analysis.convolution import Recognised
 from tophub_server.core.records import Config, UnusableConfig
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tophub_server.compiler.analysis.accesses import Operand
-from tophub_server.compiler.analysis.recognise import Recognised
+from tophub_server.compiler.analysis.convolution import Recognised
 
 
 class NotPortable(Exception):

@@ -15,6 +15,7 @@ from tophub_server.cli.display import print_table, progress_bar
 from tophub_server.cli.options import Json
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, note, print_json, say, write_whole
 from tophub_server.client import Client, TopHubError, Unreachable
+from tophub_server.core.build_tags import tag
 from tophub_server.core.errors import BadInput
 from tophub_server.execution.machine import core_count
 
@@ -22,8 +23,6 @@ _STATUSES = {"hit": "tuned", "ported": "ported", "suggested": "suggested", "miss
 _MOST_THREADS = 4096
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")
 _EMPTY_WARNING = re.compile("Scope Saving|BlockBuilder destroyed")
-_NOTABLE = re.compile("is foreign|was skipped|cannot be adapted")
-"""The reasons that concern a stored record. The others only say that there is none."""
 
 
 def build(
@@ -62,6 +61,7 @@ def build(
     --run, exits 1 if the output differs by more than rounding."""
     # TVM is an optional extra, which --help does without.
     from tophub_server.compiler import running, targets
+    from tophub_server.compiler.build import build as build_model
     from tophub_server.compiler.frontend import loading
 
     shapes, tvm_target = loading.parse_shapes(shape or ()), targets.resolve(target, threads)
@@ -81,7 +81,17 @@ def build(
         if run:
             with errors_name(model):
                 running.check_size(module)
-        built = _compile(model, module, tvm_target, _database(package or []), progress, task)
+        chain = _sources(package or [])
+        with _tvm_failure(model, "compile"):
+            built = build_model(
+                module,
+                tvm_target,
+                chain.sources,
+                lambda stage: progress.update(task, description=stage),
+            )
+        chain.settle(built.plan)
+        for finding in chain.findings:
+            note(finding.message)
         measured = None
         if run:
             progress.update(task, description="Running, and checking the output")
@@ -100,8 +110,8 @@ def build(
         say(f"Wrote {output}.")
 
 
-def _database(packages: list[str]) -> Any:
-    from tophub_server.integrations.meta_schedule import Database
+def _sources(packages: list[str]) -> Any:
+    from tophub_server.sources.chain import SourceChain
 
     url, token = remote.address()
     try:
@@ -110,21 +120,7 @@ def _database(packages: list[str]) -> Any:
         note(f"No server answers at {url}; building on suggestions and on cached records.")
     except TopHubError as error:
         note(f"{error}; building on suggestions and on cached records.")
-    return Database(packages, client=Client(url, token), suggest=True)
-
-
-def _compile(path: Path, module: Any, target: Any, database: Any, progress: Any, task: Any) -> Any:
-    from tophub_server.compiler import compiling, preparing
-
-    def advance(choice: compiling.Choice) -> None:
-        is_last = choice.kernel is prepared.kernels[-1]
-        progress.update(task, advance=1, description="Compiling" if is_last else "Scheduling")
-
-    with _tvm_failure(path, "compile"):
-        progress.update(task, description="Folding and fusing")
-        prepared = preparing.prepare(module, target, database)
-        progress.update(task, total=len(prepared.kernels) + 1)
-        return compiling.build(prepared, database, advance)
+    return SourceChain(Client(url, token), packages)
 
 
 @contextmanager
@@ -180,14 +176,15 @@ def _document(built: Any, measured: Any) -> dict[str, Any]:
     kernels = [
         {
             "name": choice.kernel.name,
-            "status": choice.status,
-            "source": choice.source,
-            "fit": choice.fit,
+            "status": choice.offer.status,
+            "source": choice.offer.source,
+            "fit": choice.offer.fit,
             "calls": choice.kernel.calls,
-            "reasons": list(choice.reasons),
+            "reasons": [reason.message for reason in choice.reasons],
+            "findings": [reason.to_json() for reason in choice.reasons],
         }
         | ({"time_s": measured.kernel_seconds.get(choice.kernel.name, 0.0)} if measured else {})
-        for choice in built.choices
+        for choice in built.plan
     ]
     if measured is None:
         return {"kernels": kernels}
@@ -209,11 +206,13 @@ def _show(built: Any, measured: Any) -> None:
         rows = [[*row[:-2], f"{row[-2] * 1e3:8.3f}", row[-1]] for row in rows]
         headers += ["ms", "Share"]
     print_table(headers, rows)
-    for each in kernels:
-        if each["status"] == "miss":
-            say(f"{each['name']} is built as it is: {'; '.join(each['reasons'])}")
-        elif notable := [reason for reason in each["reasons"] if _NOTABLE.search(reason)]:
-            say(f"{each['name']}: {'; '.join(notable)}")
+    for choice in built.plan:
+        name = choice.kernel.name
+        if choice.offer.status == "miss":
+            say(f"{name} is built as it is: {'; '.join(each.message for each in choice.reasons)}")
+        elif choice.warnings:
+            say(f"{name}: {'; '.join(each.message for each in choice.warnings)}")
+    say(tag((each["name"], each["status"]) for each in kernels))
     counts = Counter(each["status"] for each in kernels)
     summary = ", ".join(f"{counts[key]} {word}" for key, word in _STATUSES.items() if counts[key])
     say(f"\n{len(kernels)} kernel{'s' * (len(kernels) != 1)}: {summary or 'nothing to compute'}.")

@@ -47,7 +47,7 @@ def port(
     if (traits := traits_of(log.format)).hashed:
         raise BadInput(f"{source} holds {traits.title} records; only AutoTVM's port")
     # TVM is an optional extra, which --help and the checks above do without.
-    from tophub_server.integrations.meta_schedule.offline import port_log
+    from tophub_server.autotvm.port.offline import port_log
 
     epilogues = [() if each == "none" else tuple(each.split("+")) for each in fuse or Epilogue]
     ported = port_log(log.records, target, epilogues, read_document(model) if model else None)

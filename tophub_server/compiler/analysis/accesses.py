@@ -124,3 +124,9 @@ def _evaluate(expression: Any, point: Point, operators: Mapping[str, Any]) -> An
         raise Unrecognised
     left, right = (_evaluate(side, point, operators) for side in (expression.a, expression.b))
     return operators[name](left, right)
+
+
+def only(items: list[Any]) -> Any:
+    if len(items) != 1:
+        raise Unrecognised
+    return items[0]

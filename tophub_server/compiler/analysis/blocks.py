@@ -77,6 +77,25 @@ class Block:
         calls = find(self.node.body, tvm.ir.Call)
         return [c.args[0] for c in calls if getattr(c.op, "name", "").endswith("if_then_else")]
 
+    @cached_property
+    def factors(self) -> tuple[Any, Any] | None:
+        """The two expressions whose products it adds up, each of which reads one tensor once."""
+        value = self.node.body.value if isinstance(self.node.body, tvm.tirx.BufferStore) else None
+        if not (isinstance(value, tvm.tirx.Add) and isinstance(value.b, tvm.tirx.Mul)):
+            return None
+        sides = value.b.a, value.b.b
+        return (
+            sides if all(len(find(side, tvm.ir.expr.TensorLoad)) == 1 for side in sides) else None
+        )
+
+    @property
+    def operands(self) -> tuple[Any, Any] | None:
+        """The loads in its factors, if they read different tensors."""
+        if self.factors is None:
+            return None
+        first, second = (find(side, tvm.ir.expr.TensorLoad)[0] for side in self.factors)
+        return None if first.source.same_as(second.source) else (first, second)
+
     def axes_in(self, expression: Any) -> set[int]:
         """The axes, longer than one, that an expression or a list of them depends on."""
         used = set(find(expression, tvm.ir.Var))

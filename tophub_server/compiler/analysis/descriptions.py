@@ -1,11 +1,10 @@
 """The key that says what a function computes, so that a server can tell without running TVM."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 from tophub_server.compiler.analysis.accesses import Unrecognised
-from tophub_server.compiler.analysis.recognise import Product, recognise, tensor_key, tensor_of
+from tophub_server.compiler.analysis.convolution import Recognised
+from tophub_server.compiler.analysis.product import Product, tensor_key, tensor_of
 from tophub_server.core.operators.conv import Conv
 from tophub_server.core.operators.conv_transpose import ConvTranspose
 from tophub_server.core.operators.matmul import BatchMatmul, Dense
@@ -13,33 +12,28 @@ from tophub_server.core.operators.signatures import Tensor
 from tophub_server.core.records.keys import Key
 
 
-def describe(function: Any) -> Key | None:
-    """A key of the template `FAMILY.meta_schedule`, if a family recognises the function."""
-    for recogniser in dict.fromkeys(RECOGNISERS.values()):
-        if found := recogniser(function):
-            family, *arguments = found
-            return (f"{family}.meta_schedule", *arguments)
-    return None
-
-
-def _convolution(function: Any) -> Key | None:
-    if not (found := recognise(function)):
-        return None
+def of_convolution(found: Recognised) -> Key:
     conv = found.conv
     tensors = (tensor_key(tensor_of(operand.source)) for operand in (found.data, found.kernel))
     family, own = (ConvTranspose, conv.output_padding) if conv.transposed else (Conv, conv.dilation)
     window = (conv.strides, conv.padding, own)
-    return (family.name, *tensors, *window, conv.groups, found.layout, conv.out_dtype)
+    return (
+        f"{family.name}.meta_schedule",
+        *tensors,
+        *window,
+        conv.groups,
+        found.layout,
+        conv.out_dtype,
+    )
 
 
-def _matrix_product(function: Any) -> Key | None:
+def of_matrix_product(product: Product) -> Key | None:
     """Leading axes are merged: into the rows if they share the weight, or else into one batch."""
     try:
-        product = Product.of(function)
-        (inner,) = product.variables("CommReduce")
+        (inner,) = product.summed
         data, weight = tensor_of(product.data.source), tensor_of(product.weight.source)
         (in_data,), (in_weight,) = product.places(inner)
-        moved = [product.places(variable) for variable in product.variables("DataPar")]
+        moved = [product.places(variable) for variable in product.outputs]
     except (Unrecognised, ValueError, ZeroDivisionError):
         return None
     transpose_a, transpose_b = in_data != len(data.shape) - 1, in_weight == len(weight.shape) - 1
@@ -55,18 +49,9 @@ def _matrix_product(function: Any) -> Key | None:
     else:
         return None
     flags = int(transpose_a), int(transpose_b)
-    return (family, *map(tensor_key, tensors), product.out_dtype, *flags)
+    return (f"{family}.meta_schedule", *map(tensor_key, tensors), product.out_dtype, *flags)
 
 
 def _merged(tensor: Tensor, rank: int) -> Tensor:
     kept = tensor.shape[1 - rank :]
     return Tensor((math.prod(tensor.shape) // math.prod(kept), *kept), tensor.dtype)
-
-
-RECOGNISERS: dict[str, Callable[[Any], Key | None]] = {
-    Conv.name: _convolution,
-    ConvTranspose.name: _convolution,
-    Dense.name: _matrix_product,
-    BatchMatmul.name: _matrix_product,
-}
-"""By family. Each gives the name of the family that it found, then the arguments of its key."""

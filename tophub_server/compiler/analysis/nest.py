@@ -73,14 +73,14 @@ class Nest:
         return [flat(parts) for parts in (*zip(self.batches), *self.rows, [self.column])]
 
 
-def recognise(left: Sequence[Block]) -> Nest | None:
+def nest_of(left: Sequence[Block]) -> Nest | None:
     sums = [block for block in left if block.reduced]
     if len(sums) != 1 or not sums[0].loads:
         return None
     block = sums[0]
     if not block.writes_own_place:
         return None
-    pair = factors(block)
+    pair = block.operands
     data = pair[0] if pair else max(block.loads, key=lambda x: len(block.axes_in(x.indices)))
     parts = _parts(block, data)
     if not parts:
@@ -120,17 +120,6 @@ def recognise(left: Sequence[Block]) -> Nest | None:
         row_step=_step(block, data, rows[-1].axis) if rows else 0,
         dtype=str(block.output.dtype),
     )
-
-
-def factors(block: Block) -> tuple[Any, Any] | None:
-    """The two loads of a block that adds up their products."""
-    value = block.node.body.value
-    if not (isinstance(value, tvm.tirx.Add) and isinstance(value.b, tvm.tirx.Mul)):
-        return None
-    sides = [blocks.find(side, tvm.ir.expr.TensorLoad) for side in (value.b.a, value.b.b)]
-    if [len(loads) for loads in sides] != [1, 1] or sides[0][0].source.same_as(sides[1][0].source):
-        return None
-    return sides[0][0], sides[1][0]
 
 
 def _group_size(block: Block, data: Any, axis: int) -> int:

@@ -35,12 +35,16 @@ def for_inference(module: Any) -> Any:
     for function in module.functions.values():
         if isinstance(function, relax.Function):
             relax.analysis.post_order_visit(function, look)
-    return module if is_training else relax.transform.DecomposeOpsForInference()(module)
+    return graphs.tidy(
+        module if is_training else relax.transform.DecomposeOpsForInference()(module)
+    )
 
 
-def fold(module: Any) -> Any:
-    module = graphs.rewrite(module, _evaluate)
-    module = graphs.tidy(relax.transform.FoldConstant()(module))
+def fold_constants(module: Any) -> Any:
+    return graphs.tidy(relax.transform.FoldConstant()(graphs.rewrite(module, _evaluate)))
+
+
+def fold_scales_and_shifts(module: Any) -> Any:
     return graphs.rewrite(module, _fold_scale_and_shift)
 
 

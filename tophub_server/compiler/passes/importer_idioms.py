@@ -18,7 +18,7 @@ _PAIRWISE = {"sum": relax.op.add, "max": relax.op.maximum, "min": relax.op.minim
 _BOUNDS = {tvm.tirx.Max: relax.op.maximum, tvm.tirx.Min: relax.op.minimum}
 
 
-def simplify(module: Any) -> Any:
+def plain_operators(module: Any) -> Any:
     return graphs.rewrite(module, lambda graph, call: _rewrite(module, graph, call))
 
 

@@ -13,7 +13,8 @@ from tophub_server.autotvm.port import gpu, templates
 from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.compiler import traces
 from tophub_server.compiler.analysis import blocks
-from tophub_server.compiler.analysis.recognise import Recognised, recognise
+from tophub_server.compiler.analysis.convolution import Recognised
+from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.rules.space import Config, Knob, Space, Unfit
 from tophub_server.core import records
 from tophub_server.core.operators.signatures import Signature
@@ -28,16 +29,23 @@ _THREADS = 128
 """Every GPU allows a block of this many."""
 
 
-def spaces(module: Any, target: Any) -> Iterator[Space]:
-    if found := recognise(module["main"]):
+def autotvm_templates(kernel: Kernel) -> Iterator[Space]:
+    if found := kernel.analysis.convolution:
         for template, key in templates.candidates(found, ["gpu"]):
             if template.schedule:
-                yield TemplateSpace(module, target, found, template, BUILTIN.signature(key))
+                signature = BUILTIN.signature(key)
+                yield TemplateSpace(kernel.module, kernel.target, found, template, signature)
                 break
-    for name in _sound_rules(module["main"]):
-        yield DlightSpace(module, target, name)
-    if blocks.is_plain(module["main"]):
-        yield CellSpace(module)
+
+
+def dlight_rules(kernel: Kernel) -> Iterator[Space]:
+    for name in _sound_rules(kernel.module["main"]):
+        yield DlightSpace(kernel.module, kernel.target, name)
+
+
+def thread_per_cell(kernel: Kernel) -> Iterator[Space]:
+    if kernel.analysis.blocks is not None:
+        yield CellSpace(kernel.module)
 
 
 def _sound_rules(function: Any) -> Sequence[str]:

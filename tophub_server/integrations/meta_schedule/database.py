@@ -1,10 +1,7 @@
 """A MetaSchedule `Database` backed by the service."""
 
-import logging
 import os
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, Literal
 
 import tvm
@@ -13,16 +10,14 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.database import PyDatabase, TuningRecord, Workload
 
 from tophub_server.client import Client, Spool
-from tophub_server.client.lock_file import LockFile
-from tophub_server.integrations.meta_schedule import locking, trials, wire
-from tophub_server.integrations.meta_schedule.choosing import Chooser
-from tophub_server.integrations.meta_schedule.outcomes import MissingSchedule, Outcome, summarise
-from tophub_server.integrations.meta_schedule.question import CALLS, Answer, Question
-from tophub_server.integrations.meta_schedule.remote import Remote
-
-_DRAFT = "@draft:"
-
-logger = logging.getLogger("tophub_server.meta_schedule")
+from tophub_server.compiler import records
+from tophub_server.compiler.kernels import SCHEDULED, Kernel
+from tophub_server.compiler.plan import Offer, Plan, plan
+from tophub_server.integrations.meta_schedule import outcomes
+from tophub_server.integrations.meta_schedule.outcomes import Outcome
+from tophub_server.sources import trials
+from tophub_server.sources.chain import DRAFT, SourceChain
+from tophub_server.sources.lookups import MissingSchedule
 
 
 @derived_object
@@ -64,25 +59,42 @@ class Database(PyDatabase):  # type: ignore[misc]
         self.outcomes: list[Outcome] = []
         """One for each function that TVM has asked for, in order."""
         packages, client = _with_draft(_listed(package), draft), client or Client()
-        if lock is not None and any(_DRAFT in source for source in packages):
-            raise ValueError("a draft can change, so a lock cannot pin it; promote it first")
-        self._strict, self._allow, self._suggest = strict, _listed(allow), suggest
-        self._lock = None if lock is None else LockFile(Path(lock).absolute(), client, packages)
-        port_packages = [] if isinstance(port, bool) else _listed(port)
-        self._remote = Remote(client, packages, port_packages, suggest, self._lock)
-        self._chooser = Chooser(self._remote, bool(port), suggest)
+        ports = port if isinstance(port, bool) else _listed(port)
+        self.chain = SourceChain(
+            client,
+            packages,
+            port=ports,
+            suggest=suggest,
+            lock=lock,
+            strict=strict,
+            allow=_listed(allow),
+        )
+        self._warned: set[str] = set()
         self._target = None if target is None else tvm.target.Target(target)
         self._hashes: set[int] = set()
-        self._trials = trials.Trials()
+        self._trials = self.chain.trials
         self._spool = None
         if packages:
-            name, draft = packages[0].partition("@")[0], packages[0].partition(_DRAFT)[2] or None
+            name, draft = packages[0].partition("@")[0], packages[0].partition(DRAFT)[2] or None
             self._spool = Spool(client, name, message="MetaSchedule tuning", draft=draft)
 
     def summary(self) -> str:
         """The counts, then each outcome."""
-        notes = [*self._remote.absent, *(self._lock.notes if self._lock else ())]
-        return summarise(self.outcomes, notes)
+        return outcomes.summarise(self.outcomes, [each.message for each in self.chain.findings])
+
+    def settle(self, chosen: Plan) -> None:
+        """Note and log what a plan gives, list its misses, and hold it to `strict` and `lock`."""
+        refused = self.chain.settle(chosen)
+        notes = [each.message for each in self.chain.findings]
+        for note in set(notes) - self._warned:
+            outcomes.logger.warning("%s", note)
+            self._warned.add(note)
+        self.outcomes += map(Outcome.of, chosen)
+        outcomes.log(chosen)
+        if refused:
+            raise MissingSchedule(
+                "\n  ".join([*(str(Outcome.of(each)) for each in refused), *notes])
+            )
 
     def flush(self) -> bool:
         """Upload the trials that wait, and return False if some still do.
@@ -95,22 +107,13 @@ class Database(PyDatabase):  # type: ignore[misc]
 
     def query_tuning_record(self, mod: Any, target: Any, workload_name: str | None = None) -> Any:
         self._target = target
-        if mod["main"].attrs.get("tirx.is_scheduled"):
+        if mod["main"].attrs.get(SCHEDULED):
             return None
-        name = str(workload_name or "main")
-        question = Question(mod, target, name, CALLS.get())
-        own = self._trials.best(question.workload, target)
-        answer = self._chooser.choose(question, own[0] if own else None)
-        is_refused = self._is_refused(name, question, answer)
-        if self._lock and not is_refused:
-            answer = locking.hold(self._lock, name, question, answer)
-            self._lock.save()
-        outcome = Outcome(name, answer.status, answer.source, tuple(answer.reasons), answer.fit)
-        self.outcomes.append(outcome)
-        logger.log(logging.INFO if answer.suits else logging.WARNING, "%s", outcome)
-        if is_refused:
-            raise MissingSchedule("\n  ".join([str(outcome), *self._remote.absent]))
-        return answer.record
+        (choice,) = chosen = plan(
+            [Kernel(mod, target, str(workload_name or "main"))], self.chain.sources
+        )
+        self.settle(chosen)
+        return _record(choice.offer, choice.kernel)
 
     def has_workload(self, mod: Any) -> bool:
         if tvm_ffi.structural_hash(mod) in self._hashes:
@@ -148,7 +151,7 @@ class Database(PyDatabase):  # type: ignore[misc]
         unsent = self._trials.unsent
         # The server refuses a log of nothing but failures; they go with the next valid trial.
         if any(map(trials.is_valid, unsent)):
-            spool.add(wire.stream(unsent))
+            spool.add(records.stream(unsent))
             unsent.clear()
         spool.send(insist=insist)
 
@@ -156,21 +159,22 @@ class Database(PyDatabase):  # type: ignore[misc]
         """This process's trials and the server's best, the fastest first."""
         if self._target is None:
             return []
-        own = self._trials.best(workload, self._target)
-        stored = self._remote.tuned(Question(workload.mod, self._target))
-        if stored.record is None or (self._suggest and not stored.suits):
+        kernel = Kernel(workload.mod, self._target)
+        own, offer = self._trials.best(kernel), self.chain.packages.best(kernel)
+        if offer is None:
             return [*own]
-        if stored.fit != "own":
-            return [*own, stored.record]  # Its cost is another device's.
-        is_new = all(trials.cost(stored.record) != trials.cost(record) for record in own)
-        return sorted([*own, stored.record] if is_new else own, key=trials.cost)
+        stored = _record(offer, kernel)
+        if offer.fit != "own":
+            return [*own, stored]  # Its cost is another device's.
+        is_new = all(trials.cost(stored) != trials.cost(record) for record in own)
+        return sorted([*own, stored] if is_new else own, key=trials.cost)
 
-    def _is_refused(self, name: str, question: Question, answer: Answer) -> bool:
-        """In strict mode, a suggestion must not hide that a package's name is misspelled."""
-        if answer.record is not None and not (answer.status == "suggested" and self._remote.absent):
-            return False
-        is_required = self._strict is True or bool(self._strict and question.convolution)
-        return is_required and not any(fnmatchcase(name, pattern) for pattern in self._allow)
+
+def _record(offer: Offer, kernel: Kernel) -> Any:
+    if offer.schedule is None:
+        return None
+    workload = Workload(kernel.module if offer.module is None else offer.module)
+    return records.scheduled_record(offer.schedule, workload, kernel.target, offer.costs)
 
 
 def _with_draft(packages: list[str], draft: str | None) -> list[str]:
@@ -178,7 +182,7 @@ def _with_draft(packages: list[str], draft: str | None) -> list[str]:
         return packages
     if not (draft and packages) or "@" in packages[0]:
         raise ValueError("a draft needs a name, and a package without a version to lie over")
-    return [f"{packages[0]}{_DRAFT}{draft}", *packages[1:]]
+    return [f"{packages[0]}{DRAFT}{draft}", *packages[1:]]
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tophub_server.compiler.rules.cpu.tiling import packs_weights
+from tophub_server.compiler.passes.packing import packs_weights
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.validation.compare import seeded_inputs
 from tophub_server.validation.legacy_child.machines import Machine

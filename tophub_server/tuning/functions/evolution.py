@@ -10,9 +10,8 @@ from typing import Any
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from tophub_server.compiler import traces
+from tophub_server.compiler import records, traces
 from tophub_server.formats.meta_schedule import FAILED_COST
-from tophub_server.integrations.meta_schedule import wire
 from tophub_server.tuning.child.tuner import Costs
 
 _GENERATION = 16
@@ -75,7 +74,7 @@ class EvolutionSearch:
     def _learn(self, costs: Costs) -> None:
         workload, arguments = (
             self._database.commit_workload(self._module),
-            wire.arguments(self._module),
+            records.arguments(self._module),
         )
         candidates, results = [], []
         for text, cost in costs.items():
@@ -88,7 +87,7 @@ class EvolutionSearch:
                     traces.replay(json.loads(text), self._module),
                     cost or FAILED_COST,
                 )
-                record = wire.scheduled_record(schedule, workload, self._target, [seconds])
+                record = records.scheduled_record(schedule, workload, self._target, [seconds])
                 self._database.commit_tuning_record(record)
                 if cost:
                     candidates.append(ms.MeasureCandidate(schedule, arguments))

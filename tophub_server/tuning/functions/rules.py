@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from tophub_server.compiler.rules import Config, Space, Unfit
+from tophub_server.compiler.rules.space import Config, Space, Unfit
 from tophub_server.tuning.child import surrogate
 from tophub_server.tuning.child.tuner import Costs
 

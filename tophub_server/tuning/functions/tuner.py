@@ -9,9 +9,11 @@ from typing import Any
 import tvm
 from tvm.s_tir.meta_schedule.database import Workload
 
-from tophub_server.compiler import rules as suggest
-from tophub_server.compiler import targets, traces
-from tophub_server.integrations.meta_schedule import wire
+from tophub_server.compiler import records, targets, traces
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.compiler.plan import plan
+from tophub_server.compiler.rules.space import Unfit, config_of
+from tophub_server.compiler.suggestions import Rules, spaces
 from tophub_server.tuning.child.on_tvm import TvmTuner
 from tophub_server.tuning.child.tuner import Costs, Refusal, Timer
 from tophub_server.tuning.functions import builds, evolution, rules
@@ -28,16 +30,18 @@ class FunctionTuner(TvmTuner):
         self._workload = Workload(self._module)
         if (found := str(self._workload.as_json()[0])) != kernel["workload"][1]:
             raise Refusal(f"its function has the hash {found}, and not the one that was asked for")
-        if "main" not in self._module or wire.arguments(self._module) is None:
+        if "main" not in self._module or records.arguments(self._module) is None:
             raise Refusal("its arguments are not all tensors of fixed shapes")
         self._target = targets.resolve(kernel["target"])
-        self._rules = rules.RuleSearch(list(suggest.spaces(self._module, self._target)))
+        self._function = Kernel(self._module, self._target)
+        self._rules = rules.RuleSearch(list(spaces(self._function)))
         self._evolution = evolution.EvolutionSearch(self._module, self._target, kernel["threads"])
 
     def starts(self, incumbent: Any | None) -> list[str]:
         found = [] if incumbent is None else [self._shortest_text(incumbent)]
-        if suggestion := suggest.suggest(self._module, self._target):
-            return [*found, rules.text_of(suggestion.config)]
+        (choice,) = plan([self._function], [Rules()])
+        if choice.offer.trace:
+            return [*found, self._shortest_text(choice.offer.trace)]
         # A build ignores a record whose trace is empty.
         as_it_is = tvm.s_tir.Schedule(self._module)
         try:
@@ -77,8 +81,8 @@ class FunctionTuner(TvmTuner):
 
     def log(self, config: str, seconds: float) -> str:
         schedule = self._schedule(config)
-        record = wire.scheduled_record(schedule, self._workload, self._target, [seconds])
-        return wire.stream([record]).decode()
+        record = records.scheduled_record(schedule, self._workload, self._target, [seconds])
+        return records.stream([record]).decode()
 
     def _schedule(self, config: str) -> Any:
         if config.startswith("{"):
@@ -88,8 +92,8 @@ class FunctionTuner(TvmTuner):
     def _shortest_text(self, trace: Any) -> str:
         """A trace's config stands for it only while the rule still makes that trace of it."""
         text = evolution.text_of(trace)
-        if config := suggest.config_of(trace):
-            with suppress(suggest.Unfit):
+        if config := config_of(trace):
+            with suppress(Unfit):
                 again = self._rules.apply(rules.text_of(config))
                 if evolution.text_of(traces.to_json(again.trace)) == text:
                     return rules.text_of(config)
@@ -100,7 +104,7 @@ class FunctionTuner(TvmTuner):
 def _explained(what: str) -> Iterator[None]:
     try:
         yield
-    except suggest.Unfit as error:
+    except Unfit as error:
         raise Refusal(f"{what}: {error}") from None
     except traces.TVM_ERRORS as error:
         raise Refusal(f"{what}: {traces.cause(error)}") from None

@@ -6,7 +6,7 @@ partial sums.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -14,6 +14,7 @@ import tvm
 from tophub_server.compiler import traces
 from tophub_server.compiler.analysis import blocks
 from tophub_server.compiler.analysis.blocks import Block
+from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.rules.processor import Processor
 from tophub_server.compiler.rules.space import Config, Knob, Space
 
@@ -21,6 +22,11 @@ _MOST_VECTORS = 8
 _NARROWEST = 4
 _TASKS_PER_CORE = 8
 _PARTITION = "pragma_loop_partition_hint"
+
+
+def rows(kernel: Kernel) -> Iterator[Space]:
+    if (left := kernel.analysis.blocks) is not None:
+        yield RowSpace(kernel.module, Processor.of(kernel.target), left)
 
 
 class RowSpace(Space):

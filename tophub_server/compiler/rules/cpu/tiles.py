@@ -1,13 +1,14 @@
 """The rule for convolutions, matrix products and pooling: which tiles and blocks to use."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tvm
 
 from tophub_server.compiler.analysis.blocks import ceil_div, divisors, largest_divisor
 from tophub_server.compiler.analysis.nest import Nest
+from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.rules.cpu import tiling
 from tophub_server.compiler.rules.processor import CACHE_BYTES, Processor
 from tophub_server.compiler.rules.space import Config, Knob, Space, Unfit
@@ -22,6 +23,11 @@ _CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8
 """Of a first-level cache: addresses this far apart compete for this many places."""
 _CHAINS = 8
 """Independent sums that keep two multiply-add units of latency four busy."""
+
+
+def tiles(kernel: Kernel) -> Iterator[Space]:
+    if nest := kernel.analysis.nest:
+        yield TileSpace(kernel.module, Processor.of(kernel.target), nest)
 
 
 class TileSpace(Space):

@@ -20,12 +20,10 @@ import tvm
 
 from tophub_server.compiler.analysis import blocks
 from tophub_server.compiler.analysis.blocks import Block
-from tophub_server.compiler.analysis.nest import Nest, factors
+from tophub_server.compiler.analysis.nest import Nest
+from tophub_server.compiler.passes.packing import PACKING_ANNOTATION
 from tophub_server.compiler.rules.cpu import rows
 from tophub_server.compiler.rules.processor import Processor
-
-PACKING_ANNOTATION = "meta_schedule.layout_rewrite_preproc"
-"""Marks the block that `SplitLayoutRewritePreproc` moves out of a function."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +46,6 @@ class Tiling:
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
-
-
-def packs_weights(function: Any) -> bool:
-    found = blocks.find(function.body, tvm.s_tir.SBlock)
-    return any(PACKING_ANNOTATION in block.annotations for block in found)
 
 
 def blocked_row_loop(nest: Nest) -> int:
@@ -127,7 +120,7 @@ def _pack_weights(schedule: Any, handle: Any, nest: Nest, tiling: Tiling) -> set
 
     def copy_of(factor: int) -> Any:
         block = Block.of(schedule, handle)
-        pair = factors(block)
+        pair = block.operands
         assert pair is not None
         return schedule.reindex(handle, ("read", block.read_index(pair[factor].source)))
 

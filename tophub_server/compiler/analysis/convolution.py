@@ -1,4 +1,4 @@
-"""Finds the convolution in a PrimFunc, whatever is fused around it.
+"""Reads a sum of products as a convolution, whatever is fused around it.
 
 Block names mean nothing here. The attributes are read off the indices of the sum, and the reading
 is then checked against the definition of a convolution at sampled points.
@@ -10,55 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import tvm_ffi
-from tvm import s_tir
 
-from tophub_server.compiler.analysis.accesses import Operand, Point, Unrecognised, is_zero, kind
+from tophub_server.compiler.analysis.accesses import Operand, Point, Unrecognised, only
+from tophub_server.compiler.analysis.product import Product, static, tensor_of
 from tophub_server.core.operators.conv import Convolution
-from tophub_server.core.operators.signatures import Tensor
-from tophub_server.core.records.keys import Key
 
 _SAMPLES = 2048
-
-
-@dataclass(frozen=True)
-class Product:
-    """The one reduction of a function, where that adds up the products of two operands."""
-
-    block: Any
-    data: Operand
-    weight: Operand
-
-    @classmethod
-    def of(cls, function: Any) -> "Product":
-        blocks: list[Any] = []
-        tvm_ffi.structural_walk(function.body, (s_tir.SBlock, blocks.append))
-        block = _only([block for block in blocks if block.init is not None])
-        if not (
-            kind(block.body) == kind(block.init) == "BufferStore" and is_zero(block.init.value)
-        ):
-            raise Unrecognised
-        total = block.body.value
-        if kind(total) != "Add" or kind(total.b) != "Mul":
-            raise Unrecognised
-        return cls(block, Operand.of(total.b.a, blocks), Operand.of(total.b.b, blocks))
-
-    @property
-    def out_dtype(self) -> str:
-        return str(self.block.body.buffer.dtype)
-
-    def variables(self, iter_type: str) -> list[Any]:
-        axes = self.block.iter_vars
-        return [axis.var for axis in axes if axis.iter_type == getattr(axis, iter_type)]
-
-    def places(self, variable: Any) -> tuple[list[int], list[int]]:
-        """The axes of the data, and those of the weight, along which `variable` moves."""
-        origin = {axis.var: 0 for axis in self.block.iter_vars}
-        in_data, in_weight = (
-            [axis for axis, slope in enumerate(operand.slopes(origin, variable)) if slope]
-            for operand in (self.data, self.weight)
-        )
-        return in_data, in_weight
 
 
 @dataclass(frozen=True)
@@ -95,14 +52,9 @@ class _Roles:
     transposed: bool
 
 
-def tensor_key(tensor: Tensor) -> Key:
-    return ("TENSOR", tensor.shape, tensor.dtype)
-
-
-def recognise(function: Any) -> Recognised | None:
-    """The function's convolution, if it has static shapes and no other reduction."""
+def convolution_of(product: Product) -> Recognised | None:
     try:
-        return _read(Product.of(function))
+        return _read(product)
     except (Unrecognised, ZeroDivisionError):
         return None
 
@@ -124,8 +76,8 @@ def spellings(conv: Convolution) -> Iterator[Convolution]:
 
 
 def _read(product: Product) -> Recognised:
-    block, data, kernel = product.block, product.data, product.weight
-    extents = {axis.var: _static(axis.dom.extent) for axis in block.iter_vars}
+    block, data, kernel = product.block.node, product.data, product.weight
+    extents = {axis.var: static(axis.dom.extent) for axis in block.iter_vars}
     roles = _roles(product)
     conv = _attributes(roles, extents, data, kernel, product.out_dtype)
     _check(conv, roles, extents, data, kernel)
@@ -141,32 +93,32 @@ def _read(product: Product) -> Recognised:
 
 
 def _roles(product: Product) -> _Roles:
-    block, data, kernel = product.block, product.data, product.weight
+    block, data, kernel = product.block.node, product.data, product.weight
     origin = {axis.var: 0 for axis in block.iter_vars}
-    outputs, summed = product.variables("DataPar"), product.variables("CommReduce")
+    outputs, summed = product.outputs, product.summed
     rank = len(outputs) - 2
     if not 1 <= rank <= 3 or len(summed) != rank + 1 or len(block.body.indices) != rank + 2:
         raise Unrecognised
     in_data, in_kernel = {}, {}
     for variable in origin:
         in_data[variable], in_kernel[variable] = product.places(variable)
-    out_channel = _only([variable for variable in outputs if in_kernel[variable]])
+    out_channel = only([variable for variable in outputs if in_kernel[variable]])
     axes = [
-        _Axis(output, tap, _only(in_data[tap]), _only(in_kernel[tap]))
+        _Axis(output, tap, only(in_data[tap]), only(in_kernel[tap]))
         for output, tap in itertools.product(outputs, summed)
         if not in_kernel[output] and in_data[output] == in_data[tap]
     ]
     paired = {out_channel, *(axis.output for axis in axes), *(axis.tap for axis in axes)}
-    batch = _only([variable for variable in outputs if variable not in paired])
-    in_channel = _only([variable for variable in summed if variable not in paired])
+    batch = only([variable for variable in outputs if variable not in paired])
+    in_channel = only([variable for variable in summed if variable not in paired])
 
     # A transposed convolution's kernel is mirrored, and has its input channels first.
     transposed = kernel.slopes(origin, axes[0].tap)[axes[0].in_kernel] < 0
     spatial = [axis.in_kernel for axis in axes]
-    summed_axis = _only(in_kernel[in_channel])
-    other_axis = _only([axis for axis in range(rank + 2) if axis not in (summed_axis, *spatial)])
+    summed_axis = only(in_kernel[in_channel])
+    other_axis = only([axis for axis in range(rank + 2) if axis not in (summed_axis, *spatial)])
     channels = [summed_axis, other_axis] if transposed else [other_axis, summed_axis]
-    data_order = [_only(in_data[batch]), _only(in_data[in_channel]), *(a.in_data for a in axes)]
+    data_order = [only(in_data[batch]), only(in_data[in_channel]), *(a.in_data for a in axes)]
     if sorted(data_order) != list(range(len(data.source.shape))):
         raise Unrecognised
     if len(kernel.source.shape) != rank + 2:
@@ -211,7 +163,7 @@ def _padded_extent(data: Operand, axis: _Axis) -> int:
     shape = data.load.source.shape
     if len(shape) != len(data.source.shape):
         raise Unrecognised
-    return _static(shape[axis.in_data])
+    return static(shape[axis.in_data])
 
 
 def _transposed_axis(
@@ -271,20 +223,3 @@ def _definition(
         data_index.append(position)
         kernel_index.append(tap)
     return data_index, kernel_index, is_inside
-
-
-def _only(items: list[Any]) -> Any:
-    if len(items) != 1:
-        raise Unrecognised
-    return items[0]
-
-
-def _static(extent: Any) -> int:
-    if kind(extent) != "IntImm" or extent.value < 1:
-        raise Unrecognised
-    return int(extent.value)
-
-
-def tensor_of(buffer: Any, order: list[int] | None = None) -> Tensor:
-    shape = tuple(_static(extent) for extent in buffer.shape)
-    return Tensor(tuple(shape[axis] for axis in order) if order else shape, str(buffer.dtype))

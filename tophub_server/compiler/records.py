@@ -1,14 +1,14 @@
 """TVM's workloads and tuning records, as the service's lines and back."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from tophub_server.compiler import traces
-from tophub_server.compiler.analysis.descriptions import describe
+from tophub_server.compiler.analysis import Analysis
 from tophub_server.formats import meta_schedule
 
 
@@ -24,7 +24,9 @@ def arguments(module: Any) -> list[Any] | None:
         return None
 
 
-def scheduled_record(schedule: Any, workload: Any, target: Any, costs: list[float] | None) -> Any:
+def scheduled_record(
+    schedule: Any, workload: Any, target: Any, costs: Sequence[float] | None
+) -> Any:
     return TuningRecord(schedule.trace, workload, costs, target, arguments(workload.mod))
 
 
@@ -43,7 +45,7 @@ def stream(records: Iterable[Any]) -> bytes:
 
 def _workload_line(workload: Any) -> bytes:
     structural_hash, module = map(str, workload.as_json())
-    return meta_schedule.workload_line(structural_hash, module, describe(workload.mod["main"]))
+    return meta_schedule.workload_line(structural_hash, module, Analysis(workload.mod).described)
 
 
 def _trial(record: Any) -> list[Any]:

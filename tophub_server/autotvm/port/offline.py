@@ -1,6 +1,5 @@
 """Ports a whole AutoTVM log into a database that TVM's own `JSONDatabase` reads."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +8,11 @@ import tvm
 import tvm_ffi
 from tvm.s_tir.meta_schedule.database import Workload
 
-from tophub_server.autotvm.port import layers, templates
+from tophub_server.autotvm.port import layers, porting, templates
 from tophub_server.compiler import traces
-from tophub_server.compiler.analysis.recognise import recognise
+from tophub_server.compiler.analysis import Analysis
+from tophub_server.compiler.records import scheduled_record, stream
+from tophub_server.compiler.targets import as_tvm_target
 from tophub_server.core.errors import BadInput
 from tophub_server.core.matching import pick
 from tophub_server.core.operators.conv import Convolution
@@ -21,12 +22,9 @@ from tophub_server.core.records.keys import Key
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import Target, parse_asked_target
 from tophub_server.core.targets.devices import Fit
-from tophub_server.integrations.meta_schedule import porting, wire
 
 UNMEASURED_COST = 1e9
 """TVM passes over a record without a cost. This one counts, and loses to any measurement."""
-
-_LIST_OPTIONS = ("keys", "mattr", "libs")
 
 
 @dataclass
@@ -63,7 +61,7 @@ def port_log(
     result = Ported(reasons={line: reason or unused for line, reason in obstacles.items()})
     find, written = _finder(records, target), {}
     for name, module in functions:
-        found = recognise(module["main"])
+        found = Analysis(module).convolution
         if found is None:
             continue
         attempt = porting.attempt(
@@ -78,10 +76,10 @@ def port_log(
         result.reasons[attempt.source.line] = None
         result.fits[attempt.source.line] = attempt.source.fit
         # Two spellings of a transposed convolution can be one function.
-        written[tvm_ffi.structural_hash(module)] = wire.scheduled_record(
+        written[tvm_ffi.structural_hash(module)] = scheduled_record(
             attempt.schedule, Workload(module), tvm_target, [UNMEASURED_COST]
         )
-    result.stream, result.functions = wire.stream(written.values()), len(written)
+    result.stream, result.functions = stream(written.values()), len(written)
     return result
 
 
@@ -133,23 +131,3 @@ def _finder(records: Sequence[Record], target: Target) -> porting.Find:
         return porting.Stored.of(found.entry.record, found.place, target) if found else None
 
     return lambda keys: [find_one(key) for key in keys]
-
-
-def as_tvm_target(target: Target) -> Any:
-    """Today's TVM takes a target as a dictionary only."""
-    if target.text.lstrip().startswith("{"):
-        options = json.loads(target.text)
-    else:
-        written = {n: v for n, v in target.options.items() if n not in target.retired}
-        options = {name: _typed(name, value) for name, value in written.items()}
-        options |= {"kind": target.kind, "keys": list(target.keys)}
-    try:
-        return tvm.target.Target(options)
-    except traces.TVM_ERRORS as error:
-        raise BadInput(f"TVM {tvm.__version__} refuses the target: {traces.cause(error)}") from None
-
-
-def _typed(name: str, value: str) -> Any:
-    if name in _LIST_OPTIONS:
-        return value.split(",")
-    return int(value) if value.isdecimal() and name != "model" else value

@@ -1,0 +1,82 @@
+"""For each kind of target: how a graph is rewritten, which rules apply, and how it is lowered."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import relax
+
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.compiler.passes import (
+    folding,
+    importer_idioms,
+    layout,
+    packing,
+    transposed,
+    vector_math,
+)
+from tophub_server.compiler.rules import gpu
+from tophub_server.compiler.rules.cpu.rows import rows
+from tophub_server.compiler.rules.cpu.tiles import tiles
+from tophub_server.compiler.rules.space import Space
+
+Pass = Callable[[Any], Any]
+"""A named function from module to module."""
+Rule = Callable[[Kernel], Iterable[Space]]
+"""The spaces of configs that it has for a kernel; none if it does not fit."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    fits: Callable[[Any], bool]
+    """Whether it builds for a TVM target."""
+    passes: tuple[Pass, ...]
+    """They rewrite the graph before it is split into kernels."""
+    rules: tuple[Rule, ...]
+    """The most particular first."""
+    lowering: tuple[Pass, ...] = (
+        packing.split_off_packing,
+        relax.transform.FoldConstant(),
+        relax.transform.DeadCodeElimination(),
+    )
+    """They run once the kernels have their schedules."""
+
+
+_FOR_ANY_TARGET = (
+    relax.transform.ConvertToDataflow(1),
+    folding.for_inference,
+    importer_idioms.plain_operators,
+    folding.fold_constants,
+    folding.fold_scales_and_shifts,
+)
+
+CPU = Backend(
+    "cpu",
+    lambda target: target.kind.name == "llvm",
+    passes=(
+        *_FOR_ANY_TARGET,
+        transposed.without_zeros,
+        layout.channels_last,
+        vector_math.as_polynomials,
+    ),
+    rules=(tiles, rows),
+)
+GPU = Backend(
+    "gpu",
+    lambda target: "gpu" in target.keys,
+    passes=_FOR_ANY_TARGET,
+    rules=(gpu.autotvm_templates, gpu.dlight_rules, gpu.thread_per_cell),
+)
+BACKENDS = [CPU, GPU, Backend("other", lambda _: True, _FOR_ANY_TARGET, rules=())]
+"""The first that fits a target builds for it."""
+
+
+def backend_for(target: Any) -> Backend:
+    return next(backend for backend in BACKENDS if backend.fits(target))
+
+
+def run(passes: Iterable[Pass], module: Any) -> Any:
+    for step in passes:
+        module = step(module)
+    return module

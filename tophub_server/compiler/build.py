@@ -1,0 +1,78 @@
+"""Takes a model all the way: split, plan, and compile each kernel with its schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline
+
+from tophub_server.compiler import backends, traces
+from tophub_server.compiler.kernels import SCHEDULED, Kernel
+from tophub_server.compiler.plan import Offer, Plan, Source, plan
+from tophub_server.compiler.splitting import Split, split
+from tophub_server.core.findings import Finding
+
+
+@dataclass(frozen=True)
+class Built:
+    executable: Any
+    plan: Plan
+
+
+def build(
+    module: Any,
+    target: Any,
+    sources: Sequence[Source],
+    on_stage: Callable[[str], None] = lambda _: None,
+) -> Built:
+    """`on_stage` hears what the build is doing, in words for the user."""
+    on_stage("Folding and fusing")
+    parts = split(module, target, sources)
+    on_stage("Scheduling")
+    chosen = plan(parts.kernels, sources)
+    on_stage("Compiling")
+    try:
+        return Built(_compile(parts, chosen), chosen)
+    except traces.TVM_ERRORS:
+        compiling = _Compiling()
+        if not any(compiling.objection(choice.kernel, choice.offer) for choice in chosen):
+            raise
+    chosen = plan(parts.kernels, [*sources, compiling])
+    return Built(_compile(parts, chosen), chosen)
+
+
+class _Compiling(Source):
+    """Objects to a schedule that TVM accepts and then cannot compile."""
+
+    def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        yield from ()
+
+    def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
+        if offer.schedule is None:
+            return None
+        try:
+            tvm.tirx.build(offer.schedule.mod, kernel.target)
+        except traces.TVM_ERRORS as error:
+            message = f"its schedule ({offer.source}) does not compile: {traces.cause(error)}"
+            return Finding("does_not_compile", "warning", message)
+        return None
+
+
+def _compile(parts: Split, chosen: Plan) -> Any:
+    module, target = parts.module.clone(), parts.target
+    for choice in chosen:
+        if choice.offer.schedule is not None:
+            name = choice.kernel.name
+            module[name] = _in_place_of(module[name], choice.offer.schedule.mod["main"])
+    module = backends.run(backends.backend_for(target).lowering, module)
+    steps = [*pipeline.dataflow_lower_passes(target), *pipeline.finalize_passes(target)]
+    with target, tvm.transform.PassContext(opt_level=3):
+        return relax.build(module, target, relax_pipeline=tvm.transform.Sequential(steps))
+
+
+def _in_place_of(function: Any, scheduled: Any) -> Any:
+    scheduled = scheduled.without_attr("global_symbol").with_attr(SCHEDULED, True)
+    symbol = function.attrs.get("global_symbol")
+    return scheduled if symbol is None else scheduled.with_attr("global_symbol", symbol)

@@ -1,0 +1,116 @@
+"""Chooses every kernel's schedule. A build, `Database`, the tuner and the lock all start here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any, Literal
+
+from tophub_server.compiler import traces
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.core.findings import FieldDifference, Finding
+from tophub_server.core.targets.devices import Fit, device_of
+
+Status = Literal["hit", "ported", "suggested", "miss"]
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """A schedule that a source has for a kernel."""
+
+    status: Status
+    source: str | None = None
+    """Such as `team@v0.02 line 7` or `rule: convolution`."""
+    schedule: Any = None
+    """A traced `s_tir.Schedule`; None to build the function as it is."""
+    module: Any = None
+    """The function whose blocks the trace names, if that is an equal one and not the kernel's."""
+    costs: Sequence[float] | None = None
+    """The seconds that were measured for it."""
+    fit: Fit | None = None
+    device: str | None = None
+    """The name of the device that it was tuned on."""
+    is_last_resort: bool = False
+    """It is taken only if no later source has anything."""
+
+    @cached_property
+    def trace(self) -> Any:
+        """The schedule's trace as JSON, or None."""
+        return None if self.schedule is None else traces.to_json(self.schedule.trace)
+
+
+class Source(ABC):
+    """Where schedules come from: a lock, a package, a port, a neighbour or a rule."""
+
+    @abstractmethod
+    def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        """Its schedules, the best first, and findings on those that it lacks or passes over."""
+
+    def is_tuned(self, kernel: Kernel) -> bool:
+        """Whether it has a record of this very function, which a build should then keep whole."""
+        return False
+
+    def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
+        """Why the kernel must not take a schedule, whichever source offers it."""
+        return None
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel
+    offer: Offer
+    reasons: tuple[Finding, ...] = ()
+    """Why there was nothing better, and what was passed over."""
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """The reasons that a user should hear of unasked."""
+        return [reason for reason in self.reasons if reason.severity != "info"]
+
+
+Plan = tuple[Choice, ...]
+
+
+def plan(kernels: Iterable[Kernel], sources: Sequence[Source]) -> Plan:
+    """Each kernel takes the first offer to which no source objects. This changes nothing."""
+    return tuple(_choose(kernel, sources) for kernel in kernels)
+
+
+def _choose(kernel: Kernel, sources: Sequence[Source]) -> Choice:
+    reasons: list[Finding] = []
+    chosen = Offer("miss")
+    for item in _in_order(kernel, sources):
+        if isinstance(item, Finding):
+            reasons.append(item)
+        elif objection := next(filter(None, (s.objection(kernel, item) for s in sources)), None):
+            reasons.append(objection)
+        else:
+            chosen = item
+            break
+    return Choice(kernel, chosen, tuple({each.message: each for each in reasons}.values()))
+
+
+def _in_order(kernel: Kernel, sources: Sequence[Source]) -> Iterator[Offer | Finding]:
+    """A source is asked only when those before it have come to nothing."""
+    postponed = []
+    for source in sources:
+        items = source.offers(kernel)
+        for item in items:
+            if isinstance(item, Offer) and (item.is_last_resort or item.fit == "foreign"):
+                postponed.append(chain([item], items))
+                if item.fit == "foreign":
+                    yield _foreign(kernel, item)
+                break
+            yield item
+    yield from chain.from_iterable(postponed)
+
+
+def _foreign(kernel: Kernel, offer: Offer) -> Finding:
+    ours = device_of(kernel.parsed_target).name
+    message = (
+        f"{offer.source} is foreign: it was tuned for {offer.device}, and this target is {ours}. "
+        "It may be slower than a default, so it comes last"
+    )
+    fields = (FieldDifference("device", offer.device, ours),)
+    return Finding("foreign_device", "warning", message, fields=fields)

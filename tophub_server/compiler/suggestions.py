@@ -1,0 +1,48 @@
+"""The schedules that a back end's rules have for a kernel.
+
+A suggestion is a rule's own pick, and a tuner tries the others. Every trace names its config,
+which `refit` applies to a function of another shape.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tophub_server.compiler.backends import backend_for
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.compiler.plan import Offer, Source
+from tophub_server.compiler.rules.space import Config, Space, Unfit
+from tophub_server.core.findings import Finding
+
+
+@dataclass(frozen=True)
+class Rules(Source):
+    is_last_resort: bool = False
+
+    def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        fits = False
+        for space in spaces(kernel):
+            if (schedule := _attempt(space, space.pick())) is not None:
+                fits, source = True, f"rule: {space.rule}"
+                yield Offer("suggested", source, schedule, is_last_resort=self.is_last_resort)
+        if not fits:
+            yield Finding("no_rule", "info", "no rule fits it")
+
+
+def spaces(kernel: Kernel) -> Iterator[Space]:
+    """The space of each rule that fits the kernel, the most particular first."""
+    for rule in backend_for(kernel.target).rules:
+        yield from rule(kernel)
+
+
+def refit(kernel: Kernel, config: Config) -> Any | None:
+    """The schedule of a config that was tuned for another shape, or None if it does not fit."""
+    attempts = (_attempt(space, config) for space in spaces(kernel) if space.rule == config.rule)
+    return next((schedule for schedule in attempts if schedule is not None), None)
+
+
+def _attempt(space: Space, config: Config) -> Any | None:
+    try:
+        return space.apply(config)
+    except Unfit:
+        return None

@@ -1,0 +1,82 @@
+"""The sources of a build that has a server, in their order, and what follows from its plan."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from tophub_server.client import Client
+from tophub_server.client.lock_file import LockFile
+from tophub_server.compiler.plan import Choice, Plan, Source
+from tophub_server.compiler.suggestions import Rules
+from tophub_server.core.findings import Finding
+from tophub_server.sources.lock import Lock
+from tophub_server.sources.lookups import Lookups
+from tophub_server.sources.packages import Neighbours, Packages
+from tophub_server.sources.ports import Ports
+from tophub_server.sources.trials import OwnTrials
+
+DRAFT = "@draft:"
+
+
+class SourceChain:
+    """The arguments are those of `Database`."""
+
+    def __init__(
+        self,
+        client: Client,
+        packages: Sequence[str],
+        *,
+        port: bool | Sequence[str] = True,
+        suggest: bool = True,
+        lock: str | os.PathLike[str] | None = None,
+        strict: bool | Literal["convolutions"] = False,
+        allow: Sequence[str] = (),
+    ) -> None:
+        if lock is not None and any(DRAFT in source for source in packages):
+            raise ValueError("a draft can change, so a lock cannot pin it; promote it first")
+        file = None if lock is None else LockFile(Path(lock).absolute(), client, packages)
+        self._lock = file and Lock(file)
+        self._lookups = lookups = Lookups(client, packages, file, suggest)
+        self._suggest, self._strict, self._allow = suggest, strict, allow
+        self.trials = OwnTrials()
+        self.packages = Packages(lookups, self.trials, keeps_foreign=not suggest)
+
+        def ports(beats_rule: bool) -> list[Source]:
+            named = () if isinstance(port, bool) else port
+            return [Ports(lookups, named, beats_rule)] if port else []
+
+        self.sources: list[Source] = [
+            self.packages,
+            *([self._lock] if self._lock else []),
+            *ports(beats_rule=True),
+            *([Neighbours(lookups), Rules()] if suggest else []),
+            *ports(beats_rule=False),
+        ]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What concerns the whole build, and no one kernel."""
+        notes = self._lock.file.notes if self._lock else ()
+        return [*self._lookups.absent, *(Finding("yanked", "warning", note) for note in notes)]
+
+    def settle(self, plan: Plan) -> list[Choice]:
+        """List the misses and write the lock. Returns the choices that strict mode refuses."""
+        for choice in plan:
+            if choice.offer.status != "hit" or choice.offer.fit == "foreign":
+                self.packages.count_miss(choice.kernel)
+        refused = [choice for choice in plan if self._is_refused(choice)]
+        if self._lock and not refused:
+            self._lock.keep(plan)
+        return refused
+
+    def _is_refused(self, choice: Choice) -> bool:
+        """A suggestion passes if it was asked for, and hides no misspelled package."""
+        kernel, status = choice.kernel, choice.offer.status
+        if status in ("hit", "ported"):
+            return False
+        if status == "suggested" and self._suggest and not self._lookups.absent:
+            return False
+        is_required = self._strict is True or bool(self._strict and kernel.analysis.convolution)
+        return is_required and not any(fnmatchcase(kernel.name, each) for each in self._allow)

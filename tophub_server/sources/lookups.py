@@ -1,0 +1,102 @@
+"""Asks the server about a kernel, at the versions that a lock pins."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import tvm
+
+from tophub_server.client import Client, ServerError, TopHubError
+from tophub_server.client.lock_file import LockError, LockFile
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.core.errors import BadInput
+from tophub_server.core.findings import Finding
+from tophub_server.formats.meta_schedule import META_SCHEDULE
+
+Result = dict[str, Any]
+
+_LONGEST_NAME = 200
+
+
+class MissingSchedule(TopHubError):
+    """A function has no schedule in strict mode, or a pinned version does not exist."""
+
+
+class Lookups:
+    def __init__(
+        self, client: Client, packages: Sequence[str], lock: LockFile | None, suggest: bool
+    ) -> None:
+        """`packages` may be empty, for the server's usual ones."""
+        self.client, self._packages, self._lock, self._suggest = client, packages, lock, suggest
+        self.absent: list[Finding] = []
+        """One for each package that did not exist at the last lookup."""
+
+    def versions(self, kernel: Kernel) -> Sequence[str]:
+        """What to search for the kernel's own records."""
+        return self.pinned(kernel.target_text, self._packages, _query(kernel))
+
+    def pinned(self, slot: str, packages: Sequence[str], query: Result) -> Sequence[str]:
+        if self._lock is None:
+            return packages
+        return self._lock.versions(slot, packages, lambda: self.ask([query], ())[0]["searched"])
+
+    def function(
+        self, kernel: Kernel, versions: Sequence[str], count: bool = False, **fields: Any
+    ) -> Result:
+        """The server's answer about the kernel's function. `fields` go into the query."""
+        query = _query(kernel) | fields
+        (result,) = self.ask([query], versions, count, suggest=self._suggest, missing_ok=True)
+        findings = map(Finding.from_json, result["findings"])
+        self.absent = [each for each in findings if each.code == "no_package"]
+        return result
+
+    def ask(
+        self, queries: Sequence[Result], sources: Sequence[str], count: bool = False, **options: Any
+    ) -> list[Result]:
+        try:
+            return self.client.lookup(
+                queries, package=sources, count=count, prefer="device", **options
+            )
+        except ServerError as error:
+            if error.status == 404 and any("@" in source for source in sources):
+                raise MissingSchedule(f"a pinned version cannot be read: {error}") from None
+            raise
+
+    def count_miss(
+        self, kernel: Kernel, versions: Sequence[str], skip_lines: Sequence[int]
+    ) -> None:
+        """With a token, the function goes along, so that it can be tuned without its model."""
+        weighed = {"name": kernel.name[:_LONGEST_NAME], "calls": kernel.calls}
+        with suppress(TopHubError):  # The build needs nothing that this brings.
+            self.function(kernel, versions, True, skip_lines=skip_lines, **weighed)
+            if self.client.has_token:
+                self.client.send_function(kernel.workload)
+
+    def forgiving(self, items: Iterator[Any]) -> Iterator[Any]:
+        """A build goes on without the server, unless it was told exactly what to use."""
+        try:
+            yield from items
+        except (LockError, MissingSchedule):
+            raise
+        except (TopHubError, BadInput) as error:
+            if self._lock:
+                raise LockError(f"a locked build cannot go on without answers: {error}") from None
+            yield Finding("no_answer", "info", str(error))
+
+
+def place(result: Result) -> str:
+    return f"{version(result)} line {result['source']['line']}"
+
+
+def version(result: Result) -> str:
+    return "{package}@{version}".format_map(result["source"])
+
+
+def _query(kernel: Kernel) -> Result:
+    return {
+        "target": kernel.target_text,
+        "workload": [META_SCHEDULE, kernel.hash],
+        "described": kernel.described,
+        "tvm_version": tvm.__version__,
+        "skip_lines": [],
+    }

@@ -1,0 +1,210 @@
+"""The records that were tuned for a kernel, and those of nearby shapes, from a server."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.s_tir.meta_schedule.database import MemoryDatabase, Workload
+from tvm.s_tir.meta_schedule.trace_apply import schedule_using_anchor_trace
+
+from tophub_server.autotvm.port import gpu
+from tophub_server.autotvm.port.fusion import NotPortable
+from tophub_server.client import TopHubError
+from tophub_server.compiler import adaptation, traces
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.compiler.plan import Offer, Source
+from tophub_server.core.findings import Finding
+from tophub_server.core.records.keys import freeze
+from tophub_server.core.targets import parse_target
+from tophub_server.core.targets.devices import device_of, fit
+from tophub_server.formats import log, meta_schedule
+from tophub_server.sources import trials
+from tophub_server.sources.lookups import Lookups, Result, place, version
+
+MAX_BAD_RECORDS = 16
+"""How many records of one function are tried. Past this, the fault is hardly in single records."""
+
+_PROCESSOR_OPTIONS = ("mtriple", "mcpu", "mattr", "arch")
+_DEGRADING = ("refuted", "from_cache")
+_NOT_PASSED_ON = ("foreign_device", "no_package", "no_suggestion")
+"""The first two are said elsewhere, and suggestions for a function are made here."""
+
+
+class Packages(Source):
+    """Stored records, and this process's trials where those are faster."""
+
+    def __init__(self, lookups: Lookups, own: trials.OwnTrials, keeps_foreign: bool) -> None:
+        self._lookups, self._own, self._keeps_foreign = lookups, own, keeps_foreign
+        # Every function of an anchor-block database needs the same version read.
+        self._parsed = lru_cache(maxsize=1)(lambda content: log.read([content]))
+        self._last_query: dict[tuple[str, str], tuple[list[str], list[int]]] = {}
+
+    def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        best = self._own.best(kernel)[:1]
+        own = [trials.offer_of(each, kernel, "this process's tuning", "own") for each in best]
+        for item in self._stored(kernel):
+            if own and isinstance(item, Offer) and _beats(own[0], item):
+                yield own.pop()
+            yield item
+        yield from own
+
+    def is_tuned(self, kernel: Kernel) -> bool:
+        return bool(self._own.best(kernel) or self.best(kernel))
+
+    def best(self, kernel: Kernel) -> Offer | None:
+        """The stored record that the kernel would get."""
+        found = next((item for item in self._stored(kernel) if isinstance(item, Offer)), None)
+        return found if found and (self._keeps_foreign or found.fit != "foreign") else None
+
+    def count_miss(self, kernel: Kernel) -> None:
+        """The query skips the records that were of no use, so that the server sees a miss."""
+        if asked := self._last_query.get((kernel.hash, kernel.target_text)):
+            self._lookups.count_miss(kernel, *asked)
+
+    def _stored(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        return self._lookups.forgiving(self._exact_then_anchored(kernel))
+
+    def _exact_then_anchored(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        """An `anchor-block` database stores a function under the hash of its largest sum."""
+        exact = self._search(kernel, kernel.hash)
+        held: list[Offer | Finding] = []
+        for item in exact:
+            if isinstance(item, Offer) and item.fit != "foreign":
+                yield from held
+                held = []
+                yield item
+            else:
+                held.append(item)
+                if isinstance(item, Offer):
+                    break
+        anchor = str(MemoryDatabase("anchor-block").commit_workload(kernel.module).as_json()[0])
+        if anchor != kernel.hash:
+            has_foreign = any(isinstance(item, Offer) for item in held)
+            for item in self._search(kernel, anchor):
+                if isinstance(item, Offer) and not (has_foreign and item.fit == "foreign"):
+                    yield item
+        yield from held
+        yield from exact
+
+    def _search(self, kernel: Kernel, stored_hash: str) -> Iterator[Offer | Finding]:
+        versions = self._lookups.versions(kernel)
+        later: list[str] = []
+        skipped: list[int] = []
+        for _ in range(MAX_BAD_RECORDS):
+            workload = [meta_schedule.META_SCHEDULE, stored_hash]
+            result = self._lookups.function(kernel, versions, workload=workload, skip_lines=skipped)
+            if stored_hash == kernel.hash:
+                self._last_query[kernel.hash, kernel.target_text] = [*versions], skipped
+            findings = _reasons(result)
+            if result["record"] is None:
+                if later:
+                    versions, later, skipped = later, [], []
+                    continue
+                message = (
+                    f"{', '.join(versions) or 'the server'} has no usable record of this function"
+                )
+                yield from findings or [Finding("no_record", "info", message)]
+                return
+            line = result["source"]["line"]
+            try:
+                offer = self._offer(result, kernel)
+            except (NotPortable, TopHubError, *traces.TVM_ERRORS) as error:
+                cause = "; ".join([traces.cause(error), *(each.message for each in findings)])
+                writer = result["record"]["tvm_version"]
+                message = f"{place(result)}, by TVM {writer}, was skipped: {cause}"
+                yield Finding("unusable_record", "warning", message, line)
+            else:
+                yield from findings
+                yield offer
+            # Lines count within a version, and another may be published meanwhile.
+            versions, skipped = [version(result)], [*skipped, line]
+            later += [source for source in result["searched"] if source not in versions]
+
+    def _offer(self, result: Result, kernel: Kernel) -> Offer:
+        trace, costs, tuned_for, _ = result["record"]["tuning_record"]
+        asked = json.loads(kernel.target_text)
+        is_same_processor = isinstance(tuned_for, dict) and all(
+            tuned_for.get(name) == asked.get(name) for name in _PROCESSOR_OPTIONS
+        )
+        if not is_same_processor and traces.uses_intrinsics(trace):
+            raise NotPortable("it uses a tensor intrinsic of another processor")
+        if not trace[0]:
+            raise NotPortable("its trace is empty")
+        schedule, module = self._replay(result, kernel)
+        if "gpu" in asked["keys"] and tuned_for != asked and not traces.uses_intrinsics(trace):
+            gpu.check_launch(schedule.mod, kernel.target)
+        stored = parse_target(tuned_for if isinstance(tuned_for, str) else json.dumps(tuned_for))
+        measured = [cost for cost in costs if cost is not None]
+        suits = fit(stored, kernel.parsed_target)
+        return Offer(
+            "hit", place(result), schedule, module, measured, suits, device_of(stored).name
+        )
+
+    def _replay(self, result: Result, kernel: Kernel) -> tuple[Any, Any]:
+        """The schedule, and the module whose blocks its trace names."""
+        trace = result["record"]["tuning_record"][0]
+        if result["record"]["hash"] != kernel.hash:
+            # As TVM does with an anchor's trace: what else is fused is inlined or made parallel.
+            anchor = traces.replay(trace, self._stored_module(result))
+            schedule = tvm.s_tir.Schedule(kernel.module)
+            schedule_using_anchor_trace(schedule, anchor.trace, kernel.target)
+            return schedule, kernel.module
+        try:
+            return traces.replay(trace, kernel.module), kernel.module
+        except tvm.s_tir.ScheduleError:
+            # A trace finds blocks by name, and equal functions may name theirs differently.
+            stored = self._stored_module(result)
+            if not tvm_ffi.structural_equal(stored, kernel.module):
+                raise NotPortable("its module is not the function that its hash names") from None
+            return traces.replay(trace, stored), stored
+
+    def _stored_module(self, result: Result) -> Any:
+        whole = self._parsed(self._lookups.client.download(version(result)))
+        record = {record.line: record for record in whole.records}[result["source"]["line"]]
+        return Workload.from_json(
+            json.loads(whole.modules[meta_schedule.module_digest(record)])
+        ).mod
+
+
+@dataclass(frozen=True)
+class Neighbours(Source):
+    """The records of nearby shapes, adapted."""
+
+    lookups: Lookups
+
+    def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        return self.lookups.forgiving(self._adapted(kernel))
+
+    def _adapted(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        for neighbour in self.lookups.function(kernel, self.lookups.versions(kernel))["nearby"]:
+            described = freeze(neighbour["record"]["described"])
+            if not (described and kernel.described):
+                continue
+            if not adaptation.is_nearby(described, kernel.described):
+                continue
+            try:
+                schedule = adaptation.adapt(neighbour["record"]["tuning_record"][0], kernel)
+            except NotPortable as reason:
+                message = f"{place(neighbour)} cannot be adapted: {reason}"
+                yield Finding("not_adaptable", "info", message, neighbour["source"]["line"])
+            else:
+                yield Offer("suggested", f"{place(neighbour)}, adapted", schedule)
+
+
+def _beats(trial: Offer, stored: Offer) -> bool:
+    """Costs of different devices do not compete."""
+    return stored.fit != "own" or trials.mean(trial.costs) < trials.mean(stored.costs)
+
+
+def _reasons(result: Result) -> list[Finding]:
+    """On a miss, that a record is for another shape or target is no fault of the build."""
+    findings = map(Finding.from_json, result["findings"])
+    return [
+        each if result["record"] or each.code in _DEGRADING else replace(each, severity="info")
+        for each in findings
+        if each.code not in _NOT_PASSED_ON
+    ]
