@@ -17,7 +17,7 @@ from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.log import read_file
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 PACKAGES = ("llvm_v0.04.log", "arm_cpu_v0.08.log")
 BUILDS_OF_EACH_TEMPLATE = 5
@@ -93,7 +93,7 @@ def _our_timer(record: Record) -> Callable[[], float]:
 
 def _validation_time(records: list[Record]) -> Row:
     verdicts = []
-    with Runner(Settings(jobs=1)) as runner:
+    with Runner(RunnerSettings(jobs=1)) as runner:
         times = [seconds(lambda r=r: verdicts.extend(runner.validate([r]))) for r in records]
     assert all(verdict.verdict == "correct" for verdict in verdicts), verdicts
     return Row(

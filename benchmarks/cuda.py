@@ -14,7 +14,7 @@ from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.launches import PLANS
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats.log import read_file
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 VALIDATIONS = 51
 
@@ -30,7 +30,7 @@ def _validation_time(records: list[Record]) -> Row:
     """Scheduling, static bounds, lowering, NVRTC, the reference and checked emulation."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     verdicts: list[Verdict] = []
-    with Runner(Settings(jobs=1)) as runner:
+    with Runner(RunnerSettings(jobs=1)) as runner:
         times = [seconds(lambda r=r: verdicts.extend(runner.validate([r]))) for r in records]
     for verdict in verdicts:
         assert (verdict.verdict, verdict.evidence) == ("correct", "emulated"), verdict

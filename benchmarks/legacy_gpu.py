@@ -12,8 +12,8 @@ from tests.support.cuda import gpu_runs
 from tophub_server.core.records import Record
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats.log import read_file
-from tophub_server.validation.case import Options
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.case import ValidationOptions
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 SAMPLE = int(os.environ.get("TOPHUB_BENCHMARK_DRAWS", "20"))
 """From each log. With 1,000, every record is run."""
@@ -25,7 +25,7 @@ LOGS = {
 
 
 def measure() -> Iterator[Row]:
-    with Runner(Settings(Options(python=str(LEGACY_PYTHON)), jobs=1)) as runner:
+    with Runner(RunnerSettings(ValidationOptions(python=str(LEGACY_PYTHON)), jobs=1)) as runner:
         yield _agreement(runner)
         for name, words in LOGS.items():
             records = read_file(DATA / name).records

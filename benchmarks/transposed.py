@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.harness import LEGACY_PYTHON, Row
 from tophub_server.core.registry import BUILTIN
 from tophub_server.formats import log
-from tophub_server.validation.case import Options
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.case import ValidationOptions
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 DRAWS = int(os.environ.get("TOPHUB_BENCHMARK_DRAWS", "60"))
 """For each template."""
@@ -21,7 +21,7 @@ def measure() -> Iterator[Row]:
     environment = os.environ | {"TOPHUB_LOCATION": "NONE"}
     text = subprocess.check_output([LEGACY_PYTHON, peer, "0", str(DRAWS)], env=environment)
     records = log.read([text]).records
-    with Runner(Settings(Options(python=str(LEGACY_PYTHON)), jobs=1)) as runner:
+    with Runner(RunnerSettings(ValidationOptions(python=str(LEGACY_PYTHON)), jobs=1)) as runner:
         verdicts = runner.validate(records)
     tallies: dict[str, Counter[str]] = {}
     for record, verdict in zip(records, verdicts, strict=True):

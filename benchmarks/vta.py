@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.harness import DATA, Row, median_seconds, seconds
 from tests.support import vta
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 from tophub_server.vta.suggest import suggest
 
 # Axes with very many divisors. The last two have no legal config, so every candidate is tried.
@@ -31,7 +31,7 @@ def measure() -> Iterator[Row]:
 
 
 def _validation_time(answers: list[vta.Answer]) -> Row:
-    with Runner(Settings(jobs=1)) as runner:
+    with Runner(RunnerSettings(jobs=1)) as runner:
         runner.validate([vta.dense(1, 1, 1).record])  # Starts the child.
         times = [seconds(partial(runner.validate, [answer.case.record])) for answer in answers]
     detail = f"{len(times)} published records in a warm child; the slowest {max(times):.2f} s"

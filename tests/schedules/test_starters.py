@@ -5,7 +5,7 @@ import pytest
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.log import read_file
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 FOLDER = Path(__file__).resolve().parents[2] / "schedules"
 LOGS = sorted(FOLDER.glob("*.log"))
@@ -36,5 +36,5 @@ def test_the_older_version_spells_the_same_schedules_without_output_padding():
 
 def test_every_starter_record_is_correct():
     every = [record for path in LOGS for record in read_file(path).records]
-    with Runner(Settings(jobs=1)) as runner:
+    with Runner(RunnerSettings(jobs=1)) as runner:
         assert {verdict.verdict for verdict in runner.validate(every)} == {"correct"}

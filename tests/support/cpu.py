@@ -4,7 +4,7 @@ from tophub_server.autotvm.cpu import render
 from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
-from tophub_server.validation.case import Case, Options
+from tophub_server.validation.case import Case, ValidationOptions
 from tophub_server.validation.engines import cpu
 
 BLOCKED = "conv2d_NCHWc.x86"
@@ -85,7 +85,7 @@ def record(workload, target="llvm", **knobs):
 
 def case(record, **options):
     signature = BUILTIN.signature(record.key)
-    return Case(record, signature, parse_target(record.target), Options(**options))
+    return Case(record, signature, parse_target(record.target), ValidationOptions(**options))
 
 
 def kernel(record):

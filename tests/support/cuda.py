@@ -8,7 +8,7 @@ from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.log import read, read_file
-from tophub_server.validation.case import Case, Options
+from tophub_server.validation.case import Case, ValidationOptions
 
 
 @cache
@@ -41,7 +41,7 @@ def shapes(kernels):
 
 def case_of(record, **options):
     signature, target = BUILTIN.signature(record.key), parse_target(record.target)
-    return Case(record, signature, target, Options(**options))
+    return Case(record, signature, target, ValidationOptions(**options))
 
 
 def config(**knobs):

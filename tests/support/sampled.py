@@ -8,7 +8,7 @@ from tests.support.tuning import draw, record_of
 from tophub_server.compiler import records as wire
 from tophub_server.core.registry import BUILTIN
 from tophub_server.formats import log
-from tophub_server.validation.case import Options
+from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.engines.meta_schedule import validate
 from tophub_server.validation.triage import prepare
 
@@ -34,5 +34,8 @@ def verdicts_on_samples(operator, target, count):
     space = ms.space_generator.PostOrderApply(sch_rules=kind, postprocs=kind, mutator_probs=kind)
     schedules = draw(module, target, count, space=space)
     database = log.read([wire.stream(record_of(each, module, target) for each in schedules)])
-    works = (prepare(record, Options(), database.modules, BUILTIN) for record in database.records)
+    works = (
+        prepare(record, ValidationOptions(), database.modules, BUILTIN)
+        for record in database.records
+    )
     return list(zip(schedules, (validate(work.case) for work in works), strict=True))

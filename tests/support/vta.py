@@ -10,10 +10,10 @@ from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.autotvm import decode
-from tophub_server.validation.case import Case, Options
+from tophub_server.validation.case import Case, ValidationOptions
 from tophub_server.vta.hardware import from_model
-from tophub_server.vta.layer import Layer, Tiling
-from tophub_server.vta.plan import Plan
+from tophub_server.vta.layer import VtaLayer, VtaTiling
+from tophub_server.vta.plan import TilePlan
 
 PYNQ = "pynq_1x16_i8w8a32_15_15_18_17"
 PYNQ_4X8 = "pynq_4x8_i8w8a32_15_16_16_18"
@@ -49,7 +49,7 @@ def recorded():
     rows = []
     for line in Path(__file__).with_name("vta_answers.jsonl").read_text().splitlines():
         model, key, knobs, verdict, counts = json.loads(line)
-        case = _case(model, _frozen(key), Tiling(*knobs)._asdict())
+        case = _case(model, _frozen(key), VtaTiling(*knobs)._asdict())
         rows.append(Answer(case, verdict, "", counts and dict(zip(COMPARED, counts, strict=True))))
     return rows
 
@@ -60,7 +60,7 @@ def bytes_moved(counters):
 
 def case_of(record, **options):
     signature = BUILTIN.signature(record.key)
-    return Case(record, signature, parse_target(record.target), Options(**options))
+    return Case(record, signature, parse_target(record.target), ValidationOptions(**options))
 
 
 def with_config(case, config):
@@ -68,8 +68,8 @@ def with_config(case, config):
 
 
 def plan_of(case):
-    layer = Layer.of(case.signature)
-    return Plan(layer, Tiling.of(case.record.config, layer), from_model(case.target.model))
+    layer = VtaLayer.of(case.signature)
+    return TilePlan(layer, VtaTiling.of(case.record.config, layer), from_model(case.target.model))
 
 
 def conv(inputs, outputs, size, kernel, stride=1, pad=0, *, groups=1, model=PYNQ, **knobs):
@@ -118,7 +118,7 @@ def tilings(layer):
     choices |= dict.fromkeys(layer.thread_knobs, (1, 2))
     if layer.kind != "dense":
         del choices["tile_b"]
-    return [Tiling(**dict(zip(choices, x, strict=True))) for x in product(*choices.values())]
+    return [VtaTiling(**dict(zip(choices, x, strict=True))) for x in product(*choices.values())]
 
 
 def _frozen(value):
@@ -130,7 +130,7 @@ def _divisors(extent):
 
 
 def _case(model, key, knobs):
-    values = Tiling(**knobs)._asdict()
+    values = VtaTiling(**knobs)._asdict()
     entities = (
         Knob(name, "sp", (-1, value)) if name.startswith("tile") else Knob(name, "ot", value)
         for name, value in values.items()

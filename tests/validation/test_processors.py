@@ -1,7 +1,7 @@
 import pytest
 
 from tophub_server.core.targets import parse_target
-from tophub_server.validation.processors import Processor, plan_run
+from tophub_server.validation.processors import Processor, setup_for
 
 ZEN = Processor("znver3", "x86_64-unknown-linux-gnu", "znver3", frozenset({"avx2", "fma"}))
 BOARD = Processor("a board", "aarch64-linux-gnu")
@@ -31,15 +31,15 @@ RK3399 = "llvm -device=arm_cpu -model=rk3399 -mtriple=arm64-linux-android -mattr
 def test_evidence_is_device_only_on_the_kind_that_the_target_names(
     target, processor, model, evidence
 ):
-    assert plan_run(parse_target(target), processor, model).evidence == evidence
+    assert setup_for(parse_target(target), processor, model).evidence == evidence
 
 
 def test_a_foreign_record_is_built_for_the_processor_that_runs_it():
-    plan = plan_run(parse_target(RK3399), ZEN)
+    plan = setup_for(parse_target(RK3399), ZEN)
     assert dict(plan.options) == {"mtriple": ZEN.triple, "mcpu": "znver3"}
     assert plan.why == "ran on znver3, so the times are not those of rk3399"
 
 
 def test_a_record_on_its_own_kind_is_built_as_its_target_says():
-    plan = plan_run(parse_target("llvm -mattr=+avx2"), ZEN)
+    plan = setup_for(parse_target("llvm -mattr=+avx2"), ZEN)
     assert dict(plan.options) == {"mtriple": ZEN.triple, "mattr": "+avx2"}

@@ -21,14 +21,14 @@ from tests.support.validating import (
 from tophub_server.core.errors import BadInput
 from tophub_server.execution.children import Stopped
 from tophub_server.service.eligibility import refutes
-from tophub_server.validation.case import Options
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.case import ValidationOptions
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 planted = pytest.fixture(planted_engine)
 
 
 def validate(*lines, jobs=1, **settings):
-    with Runner(Settings(jobs=jobs, **settings)) as runner:
+    with Runner(RunnerSettings(jobs=jobs, **settings)) as runner:
         return runner.validate(records(*lines))
 
 
@@ -47,7 +47,7 @@ def test_one_warm_child_takes_record_after_record(planted):
 
 
 def test_records_run_side_by_side(planted):
-    with Runner(Settings(jobs=2)) as runner, ThreadPoolExecutor() as threads:
+    with Runner(RunnerSettings(jobs=2)) as runner, ThreadPoolExecutor() as threads:
         both = threads.submit(runner.validate, records(cpu_line("gated", 4), cpu_line("gated", 6)))
         wait_until(lambda: len({pid for pid, _ in runs(planted)}) == 2, "two children")
         (planted / "gate").touch()
@@ -114,7 +114,7 @@ def test_identical_work_is_done_once_and_each_record_keeps_its_own_remarks(plant
     respelled = "llvm -mattr=+neon -model=rk3399 -device=arm_cpu -target=aarch64-linux-gnu"
     lines = cpu_line(), cpu_line(cost=0.5, target=respelled), cpu_line(error_no=4), cpu_line("b")
     seen = []
-    with Runner(Settings(jobs=1)) as runner:
+    with Runner(RunnerSettings(jobs=1)) as runner:
         verdicts = runner.validate(records(*lines), progress=lambda _, v: seen.append(v.line))
     assert [fault for _, fault in runs(planted)] == ["none", "b"]
     assert sorted(seen) == [verdict.line for verdict in verdicts] == [1, 2, 3, 4]
@@ -125,7 +125,7 @@ def test_a_child_gets_the_seed_and_no_secret(planted, monkeypatch):
     for name in ("TOPHUB_TOKEN", "TOPHUB_DATABASE", "PGPASSWORD", "TVM_API_KEY", "ANYTHING_ELSE"):
         monkeypatch.setenv(name, "hush")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    [verdict] = validate(cpu_line(), options=Options(seed=7))
+    [verdict] = validate(cpu_line(), options=ValidationOptions(seed=7))
     assert verdict.metrics["seed"] == 7
     assert "hush" not in verdict.metrics["environment"].values()
     assert verdict.metrics["environment"]["CUDA_VISIBLE_DEVICES"] == "1"
@@ -147,7 +147,7 @@ def test_without_tvm_a_cpu_record_is_unsupported_and_a_vta_record_still_runs(tmp
 
 def test_closing_the_runner_ends_the_work_in_hand_without_a_verdict(planted):
     with ThreadPoolExecutor() as threads:
-        with Runner(Settings(jobs=1)) as runner:
+        with Runner(RunnerSettings(jobs=1)) as runner:
             work = threads.submit(runner.validate, records(cpu_line("gated"), cpu_line(size=6)))
             [(pid, _)] = wait_until(lambda: runs(planted), "the kernel")
         assert isinstance(work.exception(), Stopped)
@@ -192,12 +192,14 @@ def test_a_journal_does_not_answer_for_other_options_or_another_tvm(planted):
     tvm.parent.mkdir()
     tvm.write_text("__version__ = '0.27'")
     validate(cpu_line(), journal=journal)
-    validate(cpu_line(), journal=journal, options=Options(seed=1))
+    validate(cpu_line(), journal=journal, options=ValidationOptions(seed=1))
     assert len(runs(planted)) == 2
     tvm.write_text("__version__ = '0.27.1'")
     validate(cpu_line(), journal=journal)
     assert len(runs(planted)) == 3
-    [legacy] = validate(cpu_line(), journal=journal, options=Options(python=sys.executable))
+    [legacy] = validate(
+        cpu_line(), journal=journal, options=ValidationOptions(python=sys.executable)
+    )
     assert (legacy.engine, legacy.verdict) == ("legacy", "unsupported")
 
 

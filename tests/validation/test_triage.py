@@ -4,13 +4,13 @@ from tests.support import databases
 from tests.support.validating import VTA, log_line, records, tensor, transposed_key, vta_key
 from tophub_server.core.registry import BUILTIN
 from tophub_server.formats.log import read, read_file
-from tophub_server.validation.case import Options
-from tophub_server.validation.triage import Work, grouped, prepare, remarks
+from tophub_server.validation.case import ValidationOptions
+from tophub_server.validation.triage import Assignment, grouped, prepare, remarks
 
 
 def prepared(target, key, **options):
     [record] = records(log_line(target, key, []))
-    return prepare(record, Options(**options), {}, BUILTIN)
+    return prepare(record, ValidationOptions(**options), {}, BUILTIN)
 
 
 def direct(data=(1, 4, 8, 8), kernel=(4, 4, 3, 3), padding=1, dtype="float32"):
@@ -69,13 +69,15 @@ def test_a_malformed_key_is_the_same_work_as_its_repair_and_says_so():
 
 def test_a_meta_schedule_record_brings_its_workload_and_an_ansor_record_has_none():
     log = read([databases.workload(), databases.trial()])
-    work = prepare(log.records[0], Options(), log.modules, BUILTIN)
+    work = prepare(log.records[0], ValidationOptions(), log.modules, BUILTIN)
     assert (work.engine, work.case.module) == ("meta_schedule", databases.workload().strip())
     [ansor] = read([databases.ansor(["a" * 32, [1, 512]])]).records
-    assert prepare(ansor, Options(), {}, BUILTIN).verdict == "unsupported"
+    assert prepare(ansor, ValidationOptions(), {}, BUILTIN).verdict == "unsupported"
 
 
 @pytest.mark.parametrize("name", ["llvm_v0.04", "arm_cpu_v0.08", "cuda_v0.10", "vta_v0.10"])
 def test_every_published_record_reaches_an_engine(data, name):
     for record in read_file(data / "tophub" / f"{name}.log").records:
-        assert isinstance(prepare(record, Options(), {}, BUILTIN), Work), record.line
+        assert isinstance(prepare(record, ValidationOptions(), {}, BUILTIN), Assignment), (
+            record.line
+        )

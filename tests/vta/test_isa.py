@@ -3,7 +3,7 @@ import pytest
 
 from tophub_server.core.errors import BadInput
 from tophub_server.vta.hardware import DEFAULT, from_model
-from tophub_server.vta.isa import TRANSFER, AluOp, InstructionSet, Memory, Opcode
+from tophub_server.vta.isa import TRANSFER, AluOp, InstructionSet, MemoryType, Opcode
 
 ISA = InstructionSet(DEFAULT)
 
@@ -15,7 +15,7 @@ CAPTURED = [
         {
             "opcode": Opcode.LOAD,
             "pop_next": 1,
-            "memory": Memory.INP,
+            "memory": MemoryType.INP,
             "sram_base": 60,
             "dram_base": 768,
             "y_size": 5,
@@ -33,7 +33,7 @@ CAPTURED = [
             "opcode": Opcode.STORE,
             "pop_prev": 1,
             "push_prev": 1,
-            "memory": Memory.OUT,
+            "memory": MemoryType.OUT,
             "sram_base": 64,
             "dram_base": 384,
             "y_size": 2,

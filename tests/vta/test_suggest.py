@@ -8,7 +8,7 @@ from tests.support import vta
 from tests.support.vta import PYNQ, PYNQ_4X8, TINY, conv, dense, plan_of, transposed, with_config
 from tophub_server.core.targets import parse_target
 from tophub_server.validation.engines.vta import validate
-from tophub_server.vta.plan import Plan
+from tophub_server.vta.plan import TilePlan
 from tophub_server.vta.rules import plan_faults
 from tophub_server.vta.suggest import suggest
 
@@ -20,7 +20,7 @@ def suggested(case):
 def legal_plans(case):
     """By trying the whole config space."""
     start = plan_of(case)
-    plans = (Plan(start.layer, tiling, start.hardware) for tiling in vta.tilings(start.layer))
+    plans = (TilePlan(start.layer, tiling, start.hardware) for tiling in vta.tilings(start.layer))
     return [plan for plan in plans if not any(plan_faults(plan))]
 
 

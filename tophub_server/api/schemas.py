@@ -151,7 +151,7 @@ class LookupRequest(BaseModel):
     queries: list[Query]
 
 
-class Source(BaseModel):
+class RecordSource(BaseModel):
     package: str = Field(examples=["vta"])
     version: str = Field(examples=["v0.08"])
     line: int = Field(examples=[65])
@@ -165,14 +165,14 @@ class Suggestion(BaseModel):
 
 class Nearby(BaseModel):
     record: dict[str, Any]
-    source: Source
+    source: RecordSource
 
 
 class Result(BaseModel):
     status: Status
     match: Match | None
     record: dict[str, Any] | None = Field(description="A log line, ready for TVM to decode.")
-    source: Source | None
+    source: RecordSource | None
     findings: list[Finding]
     suggestion: Suggestion | None
     verdicts: list[Verdict] = Field(description="The record's, oldest first.")

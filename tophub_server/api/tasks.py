@@ -27,7 +27,7 @@ class Holding(BaseModel):
     holder: str = Field(pattern=r"^[ -~]{1,300}$")
 
 
-class Progress(BaseModel):
+class TaskProgress(BaseModel):
     stage: str = Field(pattern=r"^[a-z]{1,40}$")
     kernel: str = Field(max_length=1000)
     share: float = Field(allow_inf_nan=False)
@@ -36,7 +36,7 @@ class Progress(BaseModel):
 
 
 class Renewal(Holding):
-    progress: Progress | None = None
+    progress: TaskProgress | None = None
 
 
 class Renewed(BaseModel):
@@ -60,7 +60,7 @@ TaskId = Annotated[int, Path(ge=1, le=2**31 - 1)]
 
 @router.get("/v1/workers")
 def list_workers(served: Served, _: AnyCaller) -> Workers:
-    """Those that are alive, with their devices."""
+    """The workers that are alive, with their devices."""
     return Workers(workers=served.service.queue.machines())
 
 

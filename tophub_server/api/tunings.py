@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from tophub_server.api import schemas
 from tophub_server.api.context import Drafter, PackageName, Served, json_response
 from tophub_server.api.problems import documented
-from tophub_server.api.tasks import Progress
+from tophub_server.api.tasks import TaskProgress
 from tophub_server.core.records.keys import parse_workload
 from tophub_server.core.verdicts import Engine
 from tophub_server.service.errors import Forbidden
@@ -18,7 +18,7 @@ from tophub_server.store.jobs import Job
 router = APIRouter(tags=["tuning"], responses=documented(400, 403, 404))
 
 
-class Kernel(BaseModel):
+class KernelRequest(BaseModel):
     name: str = Field(min_length=1, max_length=1000)
     target: str = Field(examples=["llvm"])
     workload: schemas.Workload
@@ -27,7 +27,7 @@ class Kernel(BaseModel):
 
 
 class TuningRequest(BaseModel):
-    kernels: list[Kernel] | None = Field(
+    kernels: list[KernelRequest] | None = Field(
         None, max_length=10_000, description="Null: the open misses."
     )
     minutes: float = Field(5, ge=0, le=7 * 24 * 60, description="For each device.")
@@ -36,7 +36,7 @@ class TuningRequest(BaseModel):
     engine: Engine = "current"
 
 
-class Tuned(BaseModel):
+class TunedKernel(BaseModel):
     name: str
     trials: int
     before_s: float | None
@@ -44,7 +44,7 @@ class Tuned(BaseModel):
     kept: bool
 
 
-class Skipped(BaseModel):
+class SkippedKernel(BaseModel):
     name: str
     reason: str
 
@@ -53,7 +53,7 @@ class DeviceTask(BaseModel):
     device: str
     status: Literal["queued", "running", "done"]
     worker: str | None
-    progress: Progress | None
+    progress: TaskProgress | None
 
 
 class Tuning(BaseModel):
@@ -68,14 +68,14 @@ class Tuning(BaseModel):
     total: int = Field(description="Kernels to tune.")
     done: int
     tasks: list[DeviceTask]
-    kernels: list[Tuned]
-    skipped: list[Skipped]
+    kernels: list[TunedKernel]
+    skipped: list[SkippedKernel]
     version: schemas.VersionSummary | None
     draft: str | None = Field(description="Where its results wait, if they do.")
     refusal: str | None = Field(description="Why the gate did not let them through.")
 
 
-class Tunings(BaseModel):
+class TuningList(BaseModel):
     jobs: list[Tuning] = Field(description="The last 20, the newest first.")
 
 
@@ -120,7 +120,7 @@ def start_tuning(
     return response
 
 
-@router.get("/v1/tunings", response_model=Tunings)
+@router.get("/v1/tunings", response_model=TuningList)
 def list_tunings(request: Request, served: Served) -> Response:
     listed, _ = served.service.queue.recent(20, 0, "tuning")
     return json_response({"jobs": [_document(request, served, each.job) for each in listed]})

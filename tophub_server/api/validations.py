@@ -15,7 +15,7 @@ router = APIRouter(tags=["validation"], responses=documented(404))
 _OF_VERSION = "/v1/packages/{package}/versions/{version}/validations"
 
 
-class JobSummary(BaseModel):
+class ValidationSummary(BaseModel):
     id: str
     url: str = Field(description="Where to poll it.")
     package: str = Field(examples=["vta"])
@@ -28,20 +28,20 @@ class JobSummary(BaseModel):
     done: int = Field(description="Records that have their verdict.")
 
 
-class Job(JobSummary):
+class ValidationJob(ValidationSummary):
     summary: dict[str, int] = Field(examples=[{"correct": 105, "illegal": 1}])
     verdicts: list[schemas.Verdict] = Field(description="Those known so far, by line.")
 
 
-class Jobs(BaseModel):
-    jobs: list[JobSummary] = Field(description="The newest first.")
+class ValidationJobs(BaseModel):
+    jobs: list[ValidationSummary] = Field(description="The newest first.")
 
 
 def _located(request: Request, job: dict[str, Any]) -> dict[str, Any]:
     return job | {"url": f"{request.scope.get('root_path', '')}/v1/validations/{job['id']}"}
 
 
-@router.post(_OF_VERSION, status_code=202, response_model=Job, responses=documented(403))
+@router.post(_OF_VERSION, status_code=202, response_model=ValidationJob, responses=documented(403))
 def start_validation(
     request: Request,
     served: Served,
@@ -63,7 +63,7 @@ def start_validation(
     return response
 
 
-@router.get(_OF_VERSION, response_model=Jobs)
+@router.get(_OF_VERSION, response_model=ValidationJobs)
 def list_validations(
     request: Request, served: Served, package: PackageName, version: VersionName
 ) -> Response:
@@ -75,7 +75,7 @@ def list_validations(
     return json_response({"jobs": listed})
 
 
-@router.get("/v1/validations/{job}", response_model=Job)
+@router.get("/v1/validations/{job}", response_model=ValidationJob)
 def get_validation(request: Request, served: Served, job: str) -> Response:
     service = served.service
     return json_response(

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 class Tuned:
     name: str
     trials: int
-    """Made in this run."""
+    """How many trials this run made."""
     before_s: float | None
     """The incumbent's time, beside `after_s` in one run; None if it fails."""
     after_s: float | None
-    """None if no schedule is known to be right."""
+    """The time of the schedule that stays, or None if none is known to be right."""
     kept: bool
     """Whether another schedule took the incumbent's place."""
     stored: bool = False

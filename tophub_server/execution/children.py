@@ -91,7 +91,7 @@ class Child:
         python: str | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """`name` is a module, or `module:callable`, which is given `arguments` to make the object.
+        """Serve the module `name`, or the object that `module:callable` makes of `arguments`.
 
         `python` may be any interpreter from 3.8 on, and need not have this package installed.
         """
@@ -184,7 +184,7 @@ class Child:
             raise CannotStart(reason, "cannot_start", python=self.python) from None
 
     def _set_running(self, label: str | None) -> None:
-        """If this process is a child too, its own parent is told."""
+        """Note what is running, and tell our own parent if this process is a child too."""
         if label != self._running:
             self._running = label
             announce(label)

@@ -18,7 +18,7 @@ from tophub_server.execution import timing
 from tophub_server.execution.protocol import Refusal, summary
 
 _SESSION_SECONDS = 900
-"""After this the server ends a session itself, so that a kernel that hangs frees the board."""
+"""How long until an RPC server ends a session, so that a kernel that hangs frees the board."""
 # Their newer namesakes in `target` return an object, which crashes an RPC client of TVM 0.19.
 _DESCRIPTION = ("tvm.codegen.llvm.GetDefaultTargetTriple", "tvm.codegen.llvm.GetHostCPUName")
 
@@ -121,7 +121,7 @@ class TvmDevice:
         return timing.timer(partial(module[name], *tensors), before, clock)
 
     def seconds(self, module: Any, name: str, tensors: Sequence[Any]) -> float:
-        """One run of a slow kernel. A short one is mostly cold caches, so it is run again."""
+        """The seconds of one run. A short first run is mostly cold caches, so it is repeated."""
         kernel = module[name]
         first = timing.once(lambda: (kernel(*tensors), self.handle.sync()))
         if first >= (_ROUND_TRIP_SECONDS if self.session else _TIMING_SECONDS):

@@ -40,7 +40,7 @@ class Argument:
             self.tensor = self._copy = device.tensor(body)
 
     def inspect(self) -> tuple[Any, list[str]]:
-        """Its contents now, and the damage in and around it."""
+        """The tensor's contents now, and the damage in and around it."""
         copy, size = self._copy, self._array.size
         cells = self._rest if copy is None else _numpy(copy).ravel()
         contents = cells[:size].reshape(self._array.shape).copy()

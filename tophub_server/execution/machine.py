@@ -31,7 +31,7 @@ def child_count() -> int:
 
 
 def child_memory_mib(children: int) -> int:
-    """One's share, or more since few need all of theirs. It stays below what the kernel allows."""
+    """A child's share of the memory, or more since few need all, but never all that there is."""
     return min(max(_GENEROUS_CHILD_MIB, memory_mib() // children), memory_mib() * 9 // 10)
 
 
@@ -45,7 +45,7 @@ def _limits(controller: str, *names: str) -> Iterator[list[int]]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """Its own and those above. Version 1 has a tree for each controller, and version 2 one."""
+    """This process's control groups and those above. Version 1 has a tree for each controller."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -35,7 +35,7 @@ class History:
     """Rises whenever `faulted` changes."""
 
     def verdicts(self, schedule: int) -> Sequence[Judged]:
-        """Oldest first."""
+        """The verdicts about a schedule, oldest first."""
         return ()
 
     def faulted(self) -> Mapping[int, Sequence[Judged]]:
@@ -43,7 +43,7 @@ class History:
         return {}
 
     def retirements(self, package: str) -> Mapping[Bar, str]:
-        """Each with who retired it and why."""
+        """What a package has retired, each with who retired it and why."""
         return {}
 
 
@@ -63,7 +63,7 @@ class Barred:
     """A fault that only warns bars its schedule too."""
 
     def __bool__(self) -> bool:
-        """False if nothing can be barred."""
+        """Whether anything can be barred."""
         return bool(self.bars or self.faulted)
 
     def __contains__(self, trial: Entry | Summary) -> bool:
@@ -100,7 +100,7 @@ class Eligibility:
         return self._history.generation > 0
 
     def verdicts(self, entry: Entry | Summary) -> list[Verdict]:
-        """Those of the record's schedule, oldest first."""
+        """The verdicts about the record's schedule, oldest first."""
         judged = self._history.verdicts(entry.schedule) if self.has_history else ()
         return [each.verdict for each in judged]
 
@@ -127,7 +127,7 @@ class Eligibility:
         return None
 
     def refutations(self, source: str, entries: Iterable[Entry]) -> Iterator[Finding]:
-        """One for each of these records that is not served for its own target."""
+        """A finding for each of these records that is not served for its own target."""
         for entry in entries:
             if why := self.objection(source, entry):
                 yield Finding("refuted", "error", f"no longer served: {why}", entry.record.line)
@@ -191,7 +191,7 @@ def _took_dynamic_for_static(judged: Judged) -> bool:
 
 
 def refutes(verdict: Verdict, template: str) -> bool:
-    """On CPU and CUDA, `current` runs our rendering of a template, so its faults only warn."""
+    """Whether a verdict withdraws its record. A fault of our own rendering only warns."""
     is_what_tvm_builds = (
         verdict.engine == "legacy" or traits_of(template).is_program or template.endswith(".vta")
     )

@@ -12,7 +12,7 @@ _MIGRATION_LOCK = 0x746F70687562
 
 
 def upgrade(database: Database) -> None:
-    """One transaction, and safe for several processes to start at once."""
+    """Migrate in one transaction, which is safe for several processes to start at once."""
     config = Config()
     config.set_main_option("script_location", str(bundled("migrations")).replace("%", "%%"))
     with database.migrating() as connection:

@@ -32,7 +32,7 @@ def add(
 
 
 def of_schedules(connection: Connection, schedules: Sequence[int]) -> dict[int, list[Judged]]:
-    """Each one's, oldest first."""
+    """The verdicts about each schedule, oldest first."""
     found: dict[int, list[Judged]] = {}
     for start in range(0, len(schedules), PAGE):
         found |= _by_schedule(connection, verdicts.c.schedule.in_(schedules[start : start + PAGE]))

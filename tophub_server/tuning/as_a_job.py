@@ -22,7 +22,7 @@ def tune(
     progress: Callable[[Progress], None],
     note: Callable[[str], None],
 ) -> Result:
-    """Without kernels, the open misses. The job goes on if this is interrupted."""
+    """Tune these kernels, or else the open misses. The job goes on if this is interrupted."""
     job = client.start_tuning(
         options.package,
         None if kernels is None else [asdict(kernel) for kernel in kernels],

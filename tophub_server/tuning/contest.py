@@ -17,12 +17,12 @@ from tophub_server.validation.runner import Runner
 
 LEAST_GAIN = 0.02
 SHARE_OF_ROUNDS = 0.8
-"""Of 15 rounds between equals, one wins 12 or more in under 2% of finals."""
+"""The share of rounds that a winner takes. Of two equals, one takes 12 of 15 in 2% of finals."""
 REPRODUCED = 1.25
 """A stored cost stands if it is within this factor of today's."""
 
 _RETIMED = 2
-"""Of the fastest earlier trials. A stored cost is a hint, and never decides anything."""
+"""How many of the fastest earlier trials are timed again. A stored cost is only a hint."""
 _SUSPICIOUS = 1.5
 """A candidate this much faster than the leader is validated before the search follows it."""
 _FINALS = 8
@@ -53,7 +53,7 @@ class Contest:
         self.is_exhausted = False
         self._earlier_trials = 0
         self._costs: dict[str, float | None] = {}
-        """Each is the leader's cost times the ratio between them, so that drift cancels."""
+        """A config's cost is the leader's times the ratio between them, so that drift cancels."""
         self._timed: set[str] = set()
         """The configs that have run in this run, and are not known to be wrong."""
         self._right: set[str] = set()
@@ -85,7 +85,7 @@ class Contest:
         return self.seconds[1] / (_FRESH_TRIALS + self._trials_without_gain) ** 2
 
     def open(self) -> None:
-        """Raises `Failed` if the kernel cannot be tuned at all."""
+        """Load the kernel in a child, which fails if it cannot be tuned at all."""
         self._tools.workshop.ask("open", kernel=self._spec)
 
     def start(self, incumbent: Incumbent) -> None:

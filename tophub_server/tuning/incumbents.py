@@ -20,7 +20,7 @@ def own_source(options: Options, client: Client) -> str:
 
 
 def incumbent(kernel: Kernel, source: str, client: Client) -> Incumbent:
-    """From `source`, or else from the packages that the kernel's builds read."""
+    """What a build gets from `source`, or else from the packages that the kernel's builds read."""
     package = source.partition("@")[0]
     others = dict.fromkeys(each.partition("@")[0] for each in kernel.packages)
     sources = [source, *(other for other in others if other != package)]

@@ -42,7 +42,7 @@ def describe(options: dict[str, Any]) -> dict[str, Any]:
 def tune(
     wanted: list[dict[str, Any]], options: dict[str, Any], url: str, token: str
 ) -> dict[str, Any]:
-    """Each of `wanted` is a miss or a kernel."""
+    """Do one tuning run. Each of `wanted` is a miss or a kernel."""
     client = Client(url, token, timeout=_TIMEOUT, cache=False)
     misses = [each for each in wanted if "id" in each]
     kernels = [

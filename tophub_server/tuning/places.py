@@ -13,7 +13,7 @@ from tophub_server.execution.machine import core_count
 from tophub_server.tuning.values import Options
 from tophub_server.tuning.workshop import Failed, Workshop
 from tophub_server.validation.case import rpc_address
-from tophub_server.validation.processors import Processor, architecture, plan_run
+from tophub_server.validation.processors import Processor, architecture, setup_for
 
 
 class NotHere(Exception):
@@ -67,7 +67,7 @@ def _is_this_cpu(target: Target, found: dict[str, Any], options: Options) -> boo
     if options.device and options.device in (target.model, target.options.get("mcpu")):
         return architecture(target.options.get("mtriple", triple)) == architecture(triple)
     processor = Processor(found["name"], triple, found.get("cpu"), features and frozenset(features))
-    return plan_run(target, processor).evidence == "device"
+    return setup_for(target, processor).evidence == "device"
 
 
 def _is_this_gpu(target: Target, found: dict[str, Any], options: Options) -> bool:

@@ -19,7 +19,7 @@ from tophub_server.tuning.places import NotHere, Place, place_for
 from tophub_server.tuning.values import Kernel, Options, Progress, Result
 from tophub_server.tuning.workshop import Failed, Workshop
 from tophub_server.validation import case
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 _LEAST_CHECK = 0.25
 """The check of a tiny kernel is mostly builds, and takes about this share of a large one's."""
@@ -38,11 +38,13 @@ def tune(
     Trials are stored as they are made. So an exception, from `progress` or from Ctrl-C, loses
     none of them: it publishes nothing, and leaves the misses open.
     """
-    checks = case.Options(rpc=options.rpc, model=options.device, python=options.python)
+    checks = case.ValidationOptions(
+        rpc=options.rpc, device_model=options.device, python=options.python
+    )
     with ExitStack() as stack:
         tools = Tools(
             stack.enter_context(Workshop(options)),
-            stack.enter_context(Runner(Settings(checks, jobs=1))),
+            stack.enter_context(Runner(RunnerSettings(checks, jobs=1))),
             Ledger(client, options.package),
         )
         contests, skipped = _sort_out(kernels, options, tools)

@@ -24,7 +24,7 @@ class Kernel:
     calls: float = 1
     """How often it runs, beside the others. Time goes to the kernels that cost most in all."""
     packages: tuple[str, ...] = ()
-    """Those that its builds read, which may hold something to start from."""
+    """The packages that its builds read, which may hold something to start from."""
     misses: tuple[str, ...] = ()
     """The ids of the misses that it answers."""
 
@@ -35,12 +35,12 @@ class Options:
     minutes: float = DEFAULT_MINUTES
     draft: str | None = None
     threads: int | None = None
-    """For a target that states no core count; by default all cores."""
+    """The threads for a target that states no core count; by default all cores."""
     python: str | None = None
     """The interpreter of the user's own TVM. If set, AutoTVM's templates are tuned with it."""
     rpc: str | None = None
     device: str | None = None
-    """The user's word that this machine, or the RPC server, is the model or processor so named."""
+    """The user's word that this machine, or the RPC server, is the device so named."""
     jobs: int | None = None
     """Candidates that are built at once."""
     timeout: float = DEFAULT_TIMEOUT
@@ -71,17 +71,17 @@ class Incumbent:
     schedule: Any = None
     """A trace, or AutoTVM's knobs; None if it gets the default."""
     cost: float | None = None
-    """As stored, if it is in the run's own package and was measured on this device."""
+    """The stored cost, if it is in the run's own package and was measured on this device."""
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
     kernels: tuple[Tuned, ...] = ()
     version: dict[str, Any] | None = None
-    """None if nothing was published, or if it went to a draft."""
+    """The version that was published; None if there is none, or results went to a draft."""
     skipped: tuple[Skipped, ...] = ()
     draft: str | None = None
-    """Its name, if anything was added to it."""
+    """The name of the draft, if anything was added to it."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -92,7 +92,7 @@ class Progress:
     stage: Literal["measuring", "searching", "checking"]
     kernel: str
     share: float
-    """Of this stage, from 0 to 1."""
+    """How much of this stage is done, from 0 to 1."""
     trials: int
     speedup: float
-    """Of all kernels together, as estimated so far."""
+    """The speedup of all kernels together, as estimated so far."""

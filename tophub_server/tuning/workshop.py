@@ -17,7 +17,7 @@ TUNERS = {
 
 _MOST_JOBS = 8
 _PATIENT_SECONDS = 300.0
-"""For what is no candidate's doing, such as importing TVM."""
+"""The time limit for what is no candidate's doing, such as importing TVM."""
 
 _RECOVERY_SECONDS = 1000.0
 """An RPC server ends a session that hangs after a quarter of an hour."""

@@ -20,7 +20,7 @@ _P = ParamSpec("_P")
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ValidationOptions:
     seed: int = 0
     rpc: str | None = None
     """`HOST:PORT` of a TVM RPC server to run on."""
@@ -28,12 +28,12 @@ class Options:
     """Put the generated program into the verdict's metrics, as `listing`."""
     vta_config: str | None = None
     """The text of a `vta_config.json` that overrides the target's model."""
-    model: str | None = None
-    """The operator's word that this machine, or the RPC server, is the target model so named."""
+    device_model: str | None = None
+    """The operator's word that this machine, or the RPC server, is the device of this `-model`."""
     python: str | None = None
     """The interpreter of the user's own TVM. If set, the `legacy` engine does the work."""
     spare_python: str | None = None
-    """Such an interpreter, for only the records that `current` cannot judge."""
+    """An interpreter with the user's TVM, for only the records that `current` cannot judge."""
     pack: str | None = None
     """A folder in which to leave each correct CUDA kernel, for a GPU on another machine."""
     pack_arch: str | None = None
@@ -53,7 +53,7 @@ class Case:
     record: Record
     signature: Signature
     target: Target
-    options: Options = Options()
+    options: ValidationOptions = ValidationOptions()
     module: bytes | None = None
     """The workload line of a MetaSchedule record."""
 
@@ -71,13 +71,13 @@ class Case:
             replace(record, key=freeze(record.key), config=replace(record.config, knobs=knobs)),
             signature.with_fields((name, freeze(value)) for name, value in signature.fields),
             parse_target(record.target),
-            msgspec.convert(document["options"], Options),
+            msgspec.convert(document["options"], ValidationOptions),
             msgspec.convert(document["module"], bytes | None),
         )
 
 
 def verdict_of(refusal: Refusal) -> Verdict:
-    """Only a `RecordFailed` says something about the record."""
+    """The verdict that a refusal stands for, which is `unsupported` unless the record failed."""
     fields = {"verdict": "unsupported", "evidence": None, **refusal.fields}
     return Verdict(reason=str(refusal), **fields)
 

@@ -32,7 +32,7 @@ _PRECISE_FLOAT32_TERMS = 131_072
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class OutputComparison:
     ok: bool
     max_error: float
     """The largest absolute difference among finite values, so that JSON can always hold it."""
@@ -51,7 +51,7 @@ class Comparison:
 
 
 def seeded_inputs(tensors: Sequence[Tensor], seed: int, out_dtype: str = "") -> list[Array]:
-    """One array for each tensor.
+    """An array of seeded values for each tensor.
 
     Floats lie in ±[0.5, 1]. If any type has 16 bits they are ±0.5 or ±1, whose sums are exact
     in any order; rounding would otherwise be larger than a whole tap. Integers are nonzero and
@@ -72,7 +72,9 @@ def poisoned(shape: Sequence[int], dtype: str) -> Array:
     return np.full(shape, fill, dtype)
 
 
-def compare_products(actual: Array, expected: Array, terms: int, slack: float = 1.0) -> Comparison:
+def compare_products(
+    actual: Array, expected: Array, terms: int, slack: float = 1.0
+) -> OutputComparison:
     """Judge sums of `terms` products of `seeded_inputs`: a convolution or a matrix product.
 
     `slack` widens the tolerance for an algorithm that rounds more, such as Winograd's.
@@ -89,7 +91,7 @@ def compare_products(actual: Array, expected: Array, terms: int, slack: float = 
     return _judge(actual, expected, min(tolerance, ceiling))
 
 
-def compare(actual: Array, expected: Array, terms: int = 1, slack: float = 1.0) -> Comparison:
+def compare(actual: Array, expected: Array, terms: int = 1, slack: float = 1.0) -> OutputComparison:
     """Judge the output of any program whose longest sum has `terms` terms.
 
     Nothing is known of its intermediate values, so the tolerance follows the expected ones.
@@ -119,10 +121,10 @@ def _epsilon(array: Array) -> float:
     return EPSILON.get(array.dtype.name, 0.0)
 
 
-def _judge(actual: Array, expected: Array, tolerance: float) -> Comparison:
+def _judge(actual: Array, expected: Array, tolerance: float) -> OutputComparison:
     if actual.shape != expected.shape:
         reason = f"the output has the shape {actual.shape}, not {expected.shape}"
-        return Comparison(False, 0.0, tolerance, reason)
+        return OutputComparison(False, 0.0, tolerance, reason)
     with np.errstate(invalid="ignore", over="ignore"):
         errors = np.asarray(np.abs(actual.astype("float64") - expected.astype("float64")))
     # NaN fails both tests. Equality admits an expected infinity, and is exact for int64.
@@ -133,11 +135,13 @@ def _judge(actual: Array, expected: Array, tolerance: float) -> Comparison:
     max_error = float(errors.max(initial=0.0, where=finite))
     if right.all():
         how = f"within {tolerance:.2g} (largest error {max_error:.2g})" if tolerance else "exactly"
-        return Comparison(True, max_error, tolerance, f"the output equals the reference {how}")
+        return OutputComparison(
+            True, max_error, tolerance, f"the output equals the reference {how}"
+        )
     first = tuple(int(index) for index in np.unravel_index(np.argmin(right), actual.shape))
     reason = (
         f"{np.count_nonzero(~right):,} of {actual.size:,} outputs differ from the reference; "
         f"the first, at {list(first)}, is {float(actual[first]):.7g}, "
         f"not {float(expected[first]):.7g}"
     )
-    return Comparison(False, max_error, tolerance, reason)
+    return OutputComparison(False, max_error, tolerance, reason)

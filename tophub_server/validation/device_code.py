@@ -13,7 +13,7 @@ from tophub_server.validation.failures import Unsupported
 
 Tree = List[Any]
 Code = Dict[str, Any]
-"""`memories`, of which the first are the arguments, and `kernels` in the order of launch."""
+"""A program: its `memories`, with the arguments first, and its `kernels` in order of launch."""
 
 _BINARY = "Add Sub Mul Div Mod FloorDiv FloorMod Min Max LT LE GT GE EQ NE And Or"
 _OPERATORS = {*_BINARY.split(), "LShift", "RShift", "BitwiseAnd"}

@@ -9,7 +9,7 @@ from tophub_server.validation.failures import Unsupported
 
 
 def describe(parameters: list[Any], blocks: list[Any]) -> dict[str, Any]:
-    """The fields of a `problem.Function`, from the buffers of its parameters and its blocks."""
+    """The fields of a `known_answers.Function`, from its parameters' buffers and its blocks."""
 
     def among_parameters(buffers: list[Any]) -> list[int]:
         return [at for at, each in enumerate(parameters) if any(map(each.same_as, buffers))]

@@ -185,7 +185,7 @@ def _verdict(
 
 
 def _check_apart(archive: str, member: str) -> dict[str, Any]:
-    """In a process of its own, so that a kernel that hangs or crashes costs one verdict."""
+    """Check a record in another process, so that a hang or a crash costs one verdict."""
     command = [sys.executable, archive, "--member", member]
     try:
         return dict(json.loads(subprocess.check_output(command, timeout=_TIMEOUT_SECONDS)))

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tophub_server.core.targets import UNKNOWN_MODEL, Target
 
-Options = tuple[tuple[str, str], ...]
+LlvmOptions = tuple[tuple[str, str], ...]
 """Options of an `llvm` target."""
 
 _CODE_OPTIONS = ("mtriple", "mcpu", "mattr", "mfloat-abi", "mabi")
@@ -25,9 +25,9 @@ class Processor:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class CpuSetup:
     evidence: Literal["device", "host"]
-    options: Options
+    options: LlvmOptions
     is_own_build: bool
     """Whether `options` give the code that the record's own target would."""
     device: str
@@ -35,26 +35,26 @@ class Plan:
     """A clause for the verdict."""
 
 
-def plan_run(target: Target, processor: Processor, model: str | None = None) -> Plan:
-    """`model` is the operator's word for what `processor` is, which no program can check."""
+def setup_for(target: Target, processor: Processor, device_model: str | None = None) -> CpuSetup:
+    """Choose the code to build. `device_model` is the operator's word for what `processor` is."""
     name = processor.name
     own = tuple((dict(own_options(target)) | {"mtriple": processor.triple}).items())
     elsewhere = f"ran on {name}, so the times are not those of {_wanted(target)}"
     if not _runs_its_code(target, processor):
         native = {"mtriple": processor.triple} | ({"mcpu": processor.cpu} if processor.cpu else {})
-        return Plan("host", tuple(native.items()), False, name, elsewhere)
-    if model == target.model != UNKNOWN_MODEL:
-        why = f"ran on {name}, declared to be the model {model}"
+        return CpuSetup("host", tuple(native.items()), False, name, elsewhere)
+    if device_model == target.model != UNKNOWN_MODEL:
+        why = f"ran on {name}, declared to be the device {device_model}"
     elif processor.cpu and target.options.get("mcpu") == processor.cpu:
         why = f"ran on {name}, the processor that its target names"
     elif target.model == UNKNOWN_MODEL and "mcpu" not in target.options:
         why = f"ran on {name}; its target names no particular processor"
     else:
-        return Plan("host", own, True, name, elsewhere)
-    return Plan("device", own, True, name, why)
+        return CpuSetup("host", own, True, name, elsewhere)
+    return CpuSetup("device", own, True, name, why)
 
 
-def own_options(target: Target) -> Options:
+def own_options(target: Target) -> LlvmOptions:
     return tuple((name, target.options[name]) for name in _CODE_OPTIONS if name in target.options)
 
 

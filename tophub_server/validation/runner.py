@@ -26,23 +26,23 @@ from tophub_server.execution.children import (
 )
 from tophub_server.execution.machine import child_count, child_memory_mib, core_count
 from tophub_server.execution.protocol import CallFailed
-from tophub_server.validation.case import Options
+from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.journal import Journal, circumstances
-from tophub_server.validation.triage import Work, prepare, remarks
+from tophub_server.validation.triage import Assignment, prepare, remarks
 
 DEFAULT_TIMEOUT = 300.0
 _TVM_ENGINES = ("cpu", "cuda", "meta_schedule")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    options: Options = field(default_factory=Options)
+class RunnerSettings:
+    options: ValidationOptions = field(default_factory=ValidationOptions)
     jobs: int | None = None
-    """Children at once; by default one for each core, as far as memory goes."""
+    """How many children run at once; by default one for each core, as far as memory goes."""
     timeout: float = DEFAULT_TIMEOUT
-    """Seconds for one record."""
+    """The time limit for one record, in seconds."""
     memory_mib: int | None = None
-    """For one child; by default its share of the machine, and 4 GiB if there is that much."""
+    """The memory limit of a child; by default its share, and 4 GiB if there is that much."""
     journal: Path | None = None
 
     def __post_init__(self) -> None:
@@ -53,8 +53,10 @@ class Settings:
 class Runner:
     """Children start when needed and stay until `close`. Several threads may share a runner."""
 
-    def __init__(self, settings: Settings | None = None, registry: Registry = BUILTIN) -> None:
-        settings = settings or Settings()
+    def __init__(
+        self, settings: RunnerSettings | None = None, registry: Registry = BUILTIN
+    ) -> None:
+        settings = settings or RunnerSettings()
         self._options = settings.options
         self._registry = registry
         # An RPC server serves one session at a time, and the others would time out waiting.
@@ -88,7 +90,7 @@ class Runner:
     ) -> list[Verdict]:
         """One verdict for each record, in order. `progress` gets each as soon as it is known."""
         verdicts: dict[int, Verdict] = {}
-        waiting: dict[str, tuple[Work, list[int]]] = {}
+        waiting: dict[str, tuple[Assignment, list[int]]] = {}
 
         def settle(index: int, verdict: Verdict) -> None:
             record = records[index]
@@ -133,7 +135,7 @@ class Runner:
         self._threads.shutdown()
         self.rest()
 
-    def _judge(self, work: Work) -> Verdict:
+    def _judge(self, work: Assignment) -> Verdict:
         if self._journal and (known := self._journal.get(work.identity)):
             return known
         verdict = self._confirmed(work)
@@ -146,7 +148,7 @@ class Runner:
             self._journal.add(work.identity, verdict)
         return verdict
 
-    def _confirmed(self, work: Work) -> Verdict:
+    def _confirmed(self, work: Assignment) -> Verdict:
         verdict, doubtful = self._attempt(work, fresh=False)
         if doubtful:
             verdict, _ = self._attempt(work, fresh=True)
@@ -154,7 +156,7 @@ class Runner:
             verdict.metrics["rules_version"] = RULES_VERSION
         return replace(verdict, engine="legacy" if work.engine == "legacy" else "current")
 
-    def _attempt(self, work: Work, fresh: bool) -> tuple[Verdict, bool]:
+    def _attempt(self, work: Assignment, fresh: bool) -> tuple[Verdict, bool]:
         """The verdict, and whether an earlier record's damage or an outside stop may explain it."""
         with self._idle_child() as child:
             if fresh:
@@ -172,7 +174,7 @@ class Runner:
 
     @contextmanager
     def _idle_child(self) -> Iterator[Child]:
-        """There is one for each thread."""
+        """Borrow a child. One is always idle, since there are as many as threads."""
         with self._lock:
             child = self._idle.pop()
         try:

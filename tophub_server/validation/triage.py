@@ -17,13 +17,13 @@ from tophub_server.core.registry.declarations import Template
 from tophub_server.core.targets import Target, parse_target
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import FORMATS
-from tophub_server.validation.case import Case, Options
+from tophub_server.validation.case import Case, ValidationOptions
 
-Backend = Literal["cpu", "cuda", "vta"]
-BACKENDS: tuple[Backend, ...] = ("cpu", "cuda", "vta")
+WorkerBackend = Literal["cpu", "cuda", "vta"]
+BACKENDS: tuple[WorkerBackend, ...] = ("cpu", "cuda", "vta")
 
 MAX_ELEMENTS = 2**28
-"""In one tensor, padding included."""
+"""The most elements that one tensor may have, padding included."""
 MAX_PRODUCTS = 10**12
 
 _GPU_KINDS = ("cuda", "nvptx", "rocm", "opencl", "vulkan", "metal", "webgpu")
@@ -34,27 +34,29 @@ _DTYPES = (
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class Assignment:
     engine: str
     """A module of `engines`."""
     case: Case
 
-    def for_legacy(self) -> "Work":
+    def for_legacy(self) -> "Assignment":
         """The same work for the spare interpreter."""
         options = replace(self.case.options, python=self.case.options.spare_python)
-        return Work("legacy", replace(self.case, options=options))
+        return Assignment("legacy", replace(self.case, options=options))
 
     @property
     def identity(self) -> str:
-        """Equal for records that differ only in spelling, costs or their place in a log."""
+        """A hash that is equal for records that differ only in spelling, costs or line."""
         case = self.case
         facts = (self.engine, _essence(case.record, case.signature), case.options)
         return sha256(ascii(facts).encode()).hexdigest()
 
 
-def grouped(records: Iterable[Record], registry: Registry) -> list[tuple[Backend, list[Record]]]:
+def grouped(
+    records: Iterable[Record], registry: Registry
+) -> list[tuple[WorkerBackend, list[Record]]]:
     """Records that are the same work, with their back end."""
-    groups: dict[str, tuple[Backend, list[Record]]] = {}
+    groups: dict[str, tuple[WorkerBackend, list[Record]]] = {}
     for record in records:
         signature = registry.signature(record.key)
         backend = backend_of(signature.template, parse_target(record.target))
@@ -70,7 +72,7 @@ def _essence(record: Record, signature: Signature) -> str:
     return ascii((signature, target, sorted(map(ascii, knobs.values())), module))
 
 
-def backend_of(template: str, target: Target) -> Backend:
+def backend_of(template: str, target: Target) -> WorkerBackend:
     """The kind of machine that is best placed to run a record."""
     if template.endswith(".vta"):
         return "vta"
@@ -78,8 +80,8 @@ def backend_of(template: str, target: Target) -> Backend:
 
 
 def prepare(
-    record: Record, options: Options, modules: Mapping[bytes, bytes], registry: Registry
-) -> Work | Verdict:
+    record: Record, options: ValidationOptions, modules: Mapping[bytes, bytes], registry: Registry
+) -> Assignment | Verdict:
     try:
         target = parse_target(record.target)
     except BadInput as error:
@@ -96,15 +98,15 @@ def prepare(
         return refusal
     backend = backend_of(case.signature.template, target)
     if options.python:
-        return Work("legacy", case)
+        return Assignment("legacy", case)
     if backend == "cpu" and target.kind not in ("llvm", "c"):
         return _unsupported(f"no engine runs {case.signature.template} for {target.kind} targets")
     if fault := registry.template_fault(case.signature, record.config):
         # Our rendering lacks the fault, so a run of it would say nothing of what TVM builds.
         if options.spare_python:
-            return Work(backend, case).for_legacy()
+            return Assignment(backend, case).for_legacy()
         return _unsupported(f"{fault.message}; --engine legacy runs TVM's own template")
-    return Work(backend, case)
+    return Assignment(backend, case)
 
 
 def remarks(record: Record, registry: Registry) -> list[str]:
@@ -122,11 +124,13 @@ def _unsupported(reason: str) -> Verdict:
     return Verdict("unsupported", None, reason)
 
 
-def _prepare_replay(case: Case, modules: Mapping[bytes, bytes]) -> Work | Verdict:
+def _prepare_replay(case: Case, modules: Mapping[bytes, bytes]) -> Assignment | Verdict:
     module = modules.get(FORMATS[case.record.format].attachment(case.record) or b"")
     if module is None:
         return _unsupported("the record's workload is not at hand")
-    return Work("legacy" if case.options.python else "meta_schedule", replace(case, module=module))
+    return Assignment(
+        "legacy" if case.options.python else "meta_schedule", replace(case, module=module)
+    )
 
 
 def _refusal(case: Case, registry: Registry) -> Verdict | None:

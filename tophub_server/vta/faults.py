@@ -22,7 +22,7 @@ _HARDWARE_RULES = frozenset(
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class Violation:
     rule: str
     message: str
     """The cause in plain words, with the numbers."""
@@ -38,7 +38,7 @@ class Fault:
         return explain([self])
 
 
-def explain(faults: Sequence[Fault]) -> str:
+def explain(faults: Sequence[Violation]) -> str:
     """One sentence about one or more faults of the same effect."""
     causes = "; ".join(f"{fault.message} ({fault.rule})" for fault in faults)
     return f"TVM's VTA stack {_EFFECTS[faults[0].effect]}: {causes}"

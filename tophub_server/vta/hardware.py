@@ -16,7 +16,7 @@ _MODEL = re.compile(
     r"(?:.*_)?(\d{1,4})x(\d{1,4})_i(\d\d?)w(\d\d?)a(\d\d?)_(\d\d?)_(\d\d?)_(\d\d?)_(\d\d?)(?:_.*)?",
     re.ASCII,
 )
-# In the order of the fields of `Hardware`. Each is a base-2 logarithm.
+# In the order of the fields of `VtaHardware`. Each is a base-2 logarithm.
 _CONFIG_KEYS = (
     "LOG_BATCH",
     "LOG_BLOCK",
@@ -31,7 +31,7 @@ _CONFIG_KEYS = (
 
 
 @dataclass(frozen=True)
-class Hardware:
+class VtaHardware:
     """One GEMM step multiplies a `batch` × `block` input by a `block` × `block` weight.
 
     Buffers and DRAM are addressed in *entries*, which are one such operand each. A buffer's
@@ -98,13 +98,13 @@ class Hardware:
 
     @property
     def name(self) -> str:
-        """As TVM spells it in a target's model, after the board."""
+        """The configuration's name, as TVM spells it in a target's `-model` after the board."""
         buffers = (self.uop_bytes, self.inp_bytes, self.wgt_bytes, self.acc_bytes)
         logs = "_".join(str(log2(size)) for size in buffers)
         return f"{self.batch}x{self.block}_i{self.inp_bits}w{self.wgt_bits}a{self.acc_bits}_{logs}"
 
 
-DEFAULT = Hardware(1, 16, 8, 8, 32, 1 << 15, 1 << 15, 1 << 18, 1 << 17)
+DEFAULT = VtaHardware(1, 16, 8, 8, 32, 1 << 15, 1 << 15, 1 << 18, 1 << 17)
 
 
 def log2(power_of_two: int) -> int:
@@ -112,16 +112,16 @@ def log2(power_of_two: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def from_model(model: str) -> Hardware:
-    """Read a model such as `pynq_1x16_i8w8a32_15_15_18_17`. The board changes nothing.
+def from_model(model: str) -> VtaHardware:
+    """Read a `-model` such as `pynq_1x16_i8w8a32_15_15_18_17`. The board changes nothing.
 
-    A model that describes no hardware, as `sim` and `ultra96` in the oldest logs, gives TVM's
+    One that describes no hardware, as `sim` and `ultra96` in the oldest logs, gives TVM's
     default build, marked as assumed.
     """
     if match := _MODEL.fullmatch(model):
         batch, block, inp, wgt, acc, uop_log, inp_log, wgt_log, acc_log = map(int, match.groups())
         try:
-            return Hardware(
+            return VtaHardware(
                 batch, block, inp, wgt, acc, 1 << uop_log, 1 << inp_log, 1 << wgt_log, 1 << acc_log
             )
         except BadInput:
@@ -129,7 +129,7 @@ def from_model(model: str) -> Hardware:
     return replace(DEFAULT, assumed=True)
 
 
-def from_config(text: str) -> Hardware:
+def from_config(text: str) -> VtaHardware:
     """Read the text of a `vta_config.json`."""
     try:
         document = json.loads(text.removeprefix("\ufeff"))
@@ -140,7 +140,7 @@ def from_config(text: str) -> Hardware:
     batch, block, inp, wgt, acc, uop_bytes, inp_bytes, wgt_bytes, acc_bytes = (
         _power_of_two(document, key) for key in _CONFIG_KEYS
     )
-    return Hardware(batch, block, inp, wgt, acc, uop_bytes, inp_bytes, wgt_bytes, acc_bytes)
+    return VtaHardware(batch, block, inp, wgt, acc, uop_bytes, inp_bytes, wgt_bytes, acc_bytes)
 
 
 def _power_of_two(document: dict[str, Any], key: str) -> int:

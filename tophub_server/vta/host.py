@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from tophub_server.vta.isa import Array
-from tophub_server.vta.layer import Layer
-from tophub_server.vta.lowering import Program
+from tophub_server.vta.layer import VtaLayer
+from tophub_server.vta.lowering import VtaProgram
 
 # The epilogue clips at zero, so no output that was written has this value.
 UNWRITTEN = -1
 
 
-def fill_dram(program: Program, layer: Layer, data: Array, kernel: Array) -> Array:
+def fill_dram(program: VtaProgram, layer: VtaLayer, data: Array, kernel: Array) -> Array:
     """The bytes of DRAM before the run, given the packed operands."""
     if layer.kind == "transposed":
         data = _spread_with_zeros(layer, data)
@@ -23,12 +23,12 @@ def fill_dram(program: Program, layer: Layer, data: Array, kernel: Array) -> Arr
     return dram
 
 
-def read_output(program: Program, layer: Layer, dram: Array) -> Array:
+def read_output(program: VtaProgram, layer: VtaLayer, dram: Array) -> Array:
     values = dram[program.dram.output :].view(layer.data.dtype)
     return values[: math.prod(layer.out_shape)].reshape(layer.out_shape)
 
 
-def _spread_with_zeros(layer: Layer, data: Array) -> Array:
+def _spread_with_zeros(layer: VtaLayer, data: Array) -> Array:
     """TVM does this step of a transposed convolution on the CPU."""
     assert layer.conv is not None
     places, kept = [], []

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tophub_server.core.errors import BadInput
-from tophub_server.vta.hardware import Hardware, log2
+from tophub_server.vta.hardware import VtaHardware, log2
 
 Array = NDArray[Any]
 Stream = NDArray[np.uint64]
@@ -24,7 +24,7 @@ class Opcode(IntEnum):
     ALU = 4
 
 
-class Memory(IntEnum):
+class MemoryType(IntEnum):
     UOP = 0
     WGT = 1
     INP = 2
@@ -41,7 +41,7 @@ class AluOp(IntEnum):
     MUL = 4
 
 
-class Queue(IntEnum):
+class Unit(IntEnum):
     """The three modules run side by side. Tokens pass only between neighbours."""
 
     LOAD = 0
@@ -127,7 +127,7 @@ TRANSFER = Format(
 class InstructionSet:
     """The formats whose address fields are as wide as one build's buffers are deep."""
 
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, hardware: VtaHardware) -> None:
         self.hardware = hardware
         uop, acc = log2(hardware.uop_depth), log2(hardware.acc_depth)
         inp, wgt = log2(hardware.inp_depth), log2(hardware.wgt_depth)
@@ -157,8 +157,8 @@ class InstructionSet:
 def queues(stream: Stream) -> Array:
     """The queue of each instruction. The compute module loads micro-ops and accumulators."""
     opcode, memory = HEAD.read(stream, "opcode"), TRANSFER.read(stream, "memory")
-    operand = (opcode == Opcode.LOAD) & ((memory == Memory.INP) | (memory == Memory.WGT))
-    return np.select([operand, opcode == Opcode.STORE], [Queue.LOAD, Queue.STORE], Queue.COMPUTE)
+    operand = (opcode == Opcode.LOAD) & ((memory == MemoryType.INP) | (memory == MemoryType.WGT))
+    return np.select([operand, opcode == Opcode.STORE], [Unit.LOAD, Unit.STORE], Unit.COMPUTE)
 
 
 def _factors(operand: str, bits: int) -> dict[str, int]:

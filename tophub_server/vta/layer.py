@@ -32,7 +32,7 @@ class Axis(NamedTuple):
     """The rows or the columns of a layer."""
 
     size: int = 1
-    """Of the input in DRAM."""
+    """The extent of the input in DRAM."""
     kernel: int = 1
     stride: int = 1
     pad: int = 0
@@ -63,7 +63,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class VtaLayer:
     """Channels are counted in blocks, and images in hardware batches."""
 
     kind: Kind
@@ -76,7 +76,7 @@ class Layer:
     columns: Axis = Axis()  # noqa: RUF009
 
     @classmethod
-    def of(cls, signature: Signature) -> "Layer":
+    def of(cls, signature: Signature) -> "VtaLayer":
         kind = TEMPLATES[signature.template]
         layer = _dense(signature) if kind == "dense" else _convolution(kind, signature)
         if layer.inputs * layer.groups != layer.data.shape[1] or layer.outputs % layer.groups:
@@ -124,7 +124,7 @@ class Layer:
         return ("oc_nthread", "h_nthread") if self.conv else ("oc_nthread",)
 
 
-class Tiling(NamedTuple):
+class VtaTiling(NamedTuple):
     """A config's inner factors and thread counts. The defaults are TVM's default config."""
 
     tile_b: int = 1
@@ -136,7 +136,7 @@ class Tiling(NamedTuple):
     h_nthread: int = 1
 
     @classmethod
-    def of(cls, config: Config, layer: Layer) -> "Tiling":
+    def of(cls, config: Config, layer: VtaLayer) -> "VtaTiling":
         # Convolutions declare `tile_b` and never read it. TVM cuts a factor down to its axis.
         factors = {
             name: min(config.inner_factors(name, 2)[0], extent)
@@ -145,7 +145,7 @@ class Tiling(NamedTuple):
         }
         return cls(**factors, **{name: _threads(config, name) for name in layer.thread_knobs})
 
-    def to_config(self, layer: Layer) -> Config:
+    def to_config(self, layer: VtaLayer) -> Config:
         values = self._asdict()
         splits = [Knob(name, "sp", (-1, values[name])) for name in layer.splits]
         threads = [Knob(name, "ot", values[name]) for name in layer.thread_knobs]
@@ -165,12 +165,12 @@ def _threads(config: Config, name: str) -> int:
     return max(count, 1)
 
 
-def _dense(signature: Signature) -> Layer:
+def _dense(signature: Signature) -> VtaLayer:
     data, weight = _tensor(signature, "data", 4), _tensor(signature, "weight", 4)
-    return Layer("dense", data, weight, str(signature.get("out_dtype")))
+    return VtaLayer("dense", data, weight, str(signature.get("out_dtype")))
 
 
-def _convolution(kind: Kind, signature: Signature) -> Layer:
+def _convolution(kind: Kind, signature: Signature) -> VtaLayer:
     layout = str(signature.get("layout"))
     if kind == "conv" and not ("n" in layout and "c" in layout):
         raise NotPacked(f"the layout must be packed, such as NCHW1n16c, not {layout}")
@@ -192,7 +192,7 @@ def _convolution(kind: Kind, signature: Signature) -> Layer:
     rows, columns = axis(conv, 0), axis(conv, 1)
     if min(rows.size, rows.out, columns.size, columns.out, *conv.output_size) < 1:
         raise NotPacked("the output would be empty, or read no input")
-    return Layer(kind, conv.data, conv.kernel, conv.out_dtype, conv, rows, columns)
+    return VtaLayer(kind, conv.data, conv.kernel, conv.out_dtype, conv, rows, columns)
 
 
 def _plain_axis(conv: Convolution, axis: int) -> Axis:

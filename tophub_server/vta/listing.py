@@ -4,30 +4,30 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tophub_server.vta.isa import TOKENS, AluOp, Memory, Opcode, Queue, queues
-from tophub_server.vta.lowering import Program
+from tophub_server.vta.isa import TOKENS, AluOp, MemoryType, Opcode, Unit, queues
+from tophub_server.vta.lowering import VtaProgram
 
 MAX_INSTRUCTIONS = 20_000
 
 
-def listing(program: Program, limit: int = MAX_INSTRUCTIONS) -> str:
+def listing(program: VtaProgram, limit: int = MAX_INSTRUCTIONS) -> str:
     return "\n".join([*_uops(program), "", *_instructions(program, limit)])
 
 
-def _uops(program: Program) -> Iterator[str]:
+def _uops(program: VtaProgram) -> Iterator[str]:
     yield f"{len(program.uops):,} micro-ops"
     for index, word in enumerate(program.uops.astype(np.uint64).tolist()):
         fields = program.isa.uop.decode(word)
         yield f"{index:6}  dst={fields['dst']} src={fields['src']} wgt={fields['wgt']}"
 
 
-def _instructions(program: Program, limit: int) -> Iterator[str]:
+def _instructions(program: VtaProgram, limit: int) -> Iterator[str]:
     stream, shown = program.stream, program.stream[:limit]
     yield f"{len(stream):,} instructions for VTA {program.isa.hardware.name}"
     for index, (words, queue) in enumerate(zip(shown.tolist(), queues(shown), strict=True)):
         fields = program.isa.decode(*words)
         tokens = " ".join(token for token in TOKENS if fields[token])
-        line = f"{index:6}  {Queue(queue).name.lower():7}  {tokens:18}  {_operation(fields)}"
+        line = f"{index:6}  {Unit(queue).name.lower():7}  {tokens:18}  {_operation(fields)}"
         yield line.rstrip()
     if len(stream) > limit:
         yield f"… and {len(stream) - limit:,} more"
@@ -55,4 +55,4 @@ def _transfer(opcode: Opcode, fields: dict[str, int]) -> str:
     place = "sram={sram_base} dram={dram_base} size={y_size}x{x_size} stride={x_stride}"
     pads = [fields[name] for name in ("y_pad_0", "x_pad_0", "y_pad_1", "x_pad_1")]
     padding = f" pad={','.join(map(str, pads))}" if any(pads) else ""
-    return f"{opcode.name} {Memory(fields['memory']).name} {place.format_map(fields)}{padding}"
+    return f"{opcode.name} {MemoryType(fields['memory']).name} {place.format_map(fields)}{padding}"

@@ -23,19 +23,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tophub_server.core.errors import BadInput
-from tophub_server.vta.hardware import UOP_BYTES, Hardware
+from tophub_server.vta.hardware import UOP_BYTES, VtaHardware
 from tophub_server.vta.isa import (
     HEAD,
     TRANSFER,
     AluOp,
     Array,
     InstructionSet,
-    Memory,
+    MemoryType,
     Opcode,
     Stream,
 )
 from tophub_server.vta.layer import Axis
-from tophub_server.vta.plan import EPILOGUE_STEPS, Kernel, Loop, Plan, Transfer
+from tophub_server.vta.plan import EPILOGUE_STEPS, GemmLoops, Loop, TilePlan, Transfer
 
 _PAGE_BYTES = 4096
 
@@ -50,19 +50,19 @@ class DramMap(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
+class VtaProgram:
     isa: InstructionSet
     stream: Stream
     uops: Array
     dram: DramMap
 
 
-def epilogue(hardware: Hardware) -> tuple[int, int]:
+def epilogue(hardware: VtaHardware) -> tuple[int, int]:
     """The tuning task's right shift, and the value at which it clips: 8 and 127 for int8."""
     return hardware.wgt_bits, (1 << hardware.inp_bits - 1) - 1
 
 
-def dram_map(plan: Plan) -> DramMap:
+def dram_map(plan: TilePlan) -> DramMap:
     layer, hardware = plan.layer, plan.hardware
     data = layer.images * layer.data.shape[1] * layer.rows.size * layer.columns.size
     sizes = (
@@ -77,12 +77,12 @@ def dram_map(plan: Plan) -> DramMap:
     return DramMap(*(page * sum(pages[: count + 1]) for count in range(len(pages))))
 
 
-def lower(plan: Plan) -> Program:
+def lower(plan: TilePlan) -> VtaProgram:
     return _Lowering(plan).program()
 
 
 class _Lowering:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: TilePlan) -> None:
         layer, tiling = plan.layer, plan.tiling
         self.plan, self.isa, self.dram = plan, InstructionSet(plan.hardware), dram_map(plan)
         self.kernels: list[Array] = []
@@ -106,7 +106,7 @@ class _Lowering:
         self.column = across * tiling.tile_w
         self.acc_base = self.thread * plan.acc_entries + self.image * plan.image_entries
 
-    def program(self) -> Program:
+    def program(self) -> VtaProgram:
         plan, rounds = self.plan, self.rounds
         images, steps, threads = plan.images, plan.steps, plan.threads
 
@@ -121,19 +121,19 @@ class _Lowering:
 
         uops = np.concatenate(self.kernels)
         stream = _join([*self._opening(len(uops)), body, *self._closing()], kept=0)
-        return Program(self.isa, stream, uops, self.dram)
+        return VtaProgram(self.isa, stream, uops, self.dram)
 
     def _opening(self, uops: int) -> list[Stream]:
         """Load all kernels. Then empty stores, VTA's no-ops, release each thread's first reset."""
         load = TRANSFER.encode(
-            opcode=Opcode.LOAD, memory=Memory.UOP, y_size=1, x_size=uops, x_stride=uops
+            opcode=Opcode.LOAD, memory=MemoryType.UOP, y_size=1, x_size=uops, x_stride=uops
         )
-        free = TRANSFER.encode(opcode=Opcode.STORE, memory=Memory.OUT, push_prev=1)
+        free = TRANSFER.encode(opcode=Opcode.STORE, memory=MemoryType.OUT, push_prev=1)
         return [load, _spread(free, self.plan.threads)]
 
     def _closing(self) -> list[Stream]:
         """Wait for each thread's last store."""
-        wait = TRANSFER.encode(opcode=Opcode.LOAD, memory=Memory.UOP, pop_next=1)
+        wait = TRANSFER.encode(opcode=Opcode.LOAD, memory=MemoryType.UOP, pop_next=1)
         return [_spread(wait, self.plan.threads), HEAD.encode(opcode=Opcode.FINISH)]
 
     def _resets(self) -> Stream:
@@ -154,11 +154,11 @@ class _Lowering:
         return self._gemm(kernel, begin, pop_prev=1, push_prev=self.step < plan.steps - 1)
 
     def _epilogue(self) -> Stream:
-        """Its axes are thread and operation."""
+        """The ALU instructions that follow the sums, in an array by thread and operation."""
         plan = self.plan
         shift, ceiling = epilogue(plan.hardware)
         base = np.repeat(self.thread.reshape(-1, 1) * plan.acc_entries, EPILOGUE_STEPS, axis=1)
-        begin = self._add_kernels(Kernel((), ()), base, base)
+        begin = self._add_kernels(GemmLoops((), ()), base, base)
         return self.isa.alu.encode(
             opcode=Opcode.ALU,
             alu_op=[AluOp.SHR, AluOp.MIN, AluOp.MAX],
@@ -186,7 +186,7 @@ class _Lowering:
         offset = (plane * layer.rows.size + row) * layer.columns.size + column
         return TRANSFER.encode(
             opcode=Opcode.LOAD,
-            memory=Memory.INP,
+            memory=MemoryType.INP,
             pop_next=1,
             sram_base=self.thread * plan.inp_entries,
             dram_base=self.dram.data // plan.hardware.inp_entry_bytes + offset,
@@ -204,7 +204,7 @@ class _Lowering:
         offset = (self.block * layer.inputs + self.step * plan.tiling.tile_ci) * layer.taps
         return TRANSFER.encode(
             opcode=Opcode.LOAD,
-            memory=Memory.WGT,
+            memory=MemoryType.WGT,
             push_next=1,
             sram_base=self.thread * plan.wgt_entries,
             dram_base=self.dram.kernel // plan.hardware.wgt_entry_bytes + offset,
@@ -217,7 +217,7 @@ class _Lowering:
         offset = (plane * layer.rows.out + self.row) * layer.columns.out + self.column
         return TRANSFER.encode(
             opcode=Opcode.STORE,
-            memory=Memory.OUT,
+            memory=MemoryType.OUT,
             pop_prev=self.image == 0,
             push_prev=self.image == plan.images - 1,
             sram_base=self.acc_base,
@@ -225,7 +225,7 @@ class _Lowering:
             **_expressible(plan.out_transfer)._asdict(),
         )
 
-    def _gemm(self, kernel: Kernel, begin: Array, **fields: Any) -> Stream:
+    def _gemm(self, kernel: GemmLoops, begin: Array, **fields: Any) -> Stream:
         outer, inner, *_ = (*kernel.hardware, Loop(1), Loop(1))
         return self.isa.gemm.encode(
             opcode=Opcode.GEMM,
@@ -243,7 +243,7 @@ class _Lowering:
         )
 
     def _add_kernels(
-        self, kernel: Kernel, acc: Any, inp: Any = 0, wgt: Any = 0, block: Any = 0
+        self, kernel: GemmLoops, acc: Any, inp: Any = 0, wgt: Any = 0, block: Any = 0
     ) -> Array:
         """Write the kernel out once for each set of buffer offsets; return where each begins.
 

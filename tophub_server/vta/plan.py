@@ -8,8 +8,8 @@ import math
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tophub_server.vta.hardware import Hardware
-from tophub_server.vta.layer import Layer, Tiling
+from tophub_server.vta.hardware import VtaHardware
+from tophub_server.vta.layer import VtaLayer, VtaTiling
 
 # Shift, clip from above, clip from below: the tuning task's epilogue.
 EPILOGUE_STEPS = 3
@@ -45,7 +45,7 @@ class Loop(NamedTuple):
     """The input moves once in this many iterations: at each new group."""
 
 
-class Kernel(NamedTuple):
+class GemmLoops(NamedTuple):
     """A GEMM instruction runs up to two loops itself. The rest are written out as micro-ops."""
 
     hardware: tuple[Loop, ...]
@@ -56,8 +56,8 @@ class Kernel(NamedTuple):
         return math.prod(loop.extent for loop in self.unrolled)
 
 
-class Plan:
-    def __init__(self, layer: Layer, tiling: Tiling, hardware: Hardware) -> None:
+class TilePlan:
+    def __init__(self, layer: VtaLayer, tiling: VtaTiling, hardware: VtaHardware) -> None:
         self.layer, self.tiling, self.hardware = layer, tiling, hardware
         self.threads = tiling.oc_nthread * tiling.h_nthread
         # Threads move a dense layer's whole batch inside the tile, whatever `tile_b` says.
@@ -114,7 +114,7 @@ class Plan:
 
     @property
     def instructions(self) -> int:
-        """Without the few that open and close the stream."""
+        """The number of instructions, without the few that open and close the stream."""
         per_image = 1 + 3 * self.steps + 1  # Reset; load, load, GEMM; store.
         return self.tiles * (self.images * per_image + EPILOGUE_STEPS)
 
@@ -132,7 +132,7 @@ class Plan:
 
     @cached_property
     def inp_transfer(self) -> Transfer | None:
-        """With its padding. TVM joins no dimensions of a padded load, and needs exactly two."""
+        """The load of a padded input tile. TVM joins none of its dimensions, and needs two."""
         spans = self.inp_spans
         if not self.padded:
             return _joined(spans)
@@ -152,11 +152,11 @@ class Plan:
         return _joined(self.out_spans)
 
     @cached_property
-    def gemm(self) -> Kernel:
+    def gemm(self) -> GemmLoops:
         return _fold(*self._nest())
 
     @property
-    def reset(self) -> Kernel:
+    def reset(self) -> GemmLoops:
         """Zeroes the accumulator: the same nest without the loops that sum."""
         loops, patch = ([Loop(x.extent, x.acc) for x in part if x.acc] for part in self._nest())
         return _fold(loops, patch)
@@ -224,11 +224,11 @@ def _split(loop: Loop, factor: int) -> tuple[Loop, Loop]:
     return outer, loop._replace(extent=min(loop.extent, factor))
 
 
-def _fold(loops: list[Loop], patch: list[Loop]) -> Kernel:
+def _fold(loops: list[Loop], patch: list[Loop]) -> GemmLoops:
     """The two outermost loops go to the hardware, as long as they move in even steps."""
     loops = [loop for loop in loops if loop.extent > 1]
     folded = 0
     while folded < min(len(loops), _HARDWARE_LOOPS) and loops[folded].inp_every == 1:
         folded += 1
     unrolled = loops[folded:] + [loop for loop in patch if loop.extent > 1]
-    return Kernel(tuple(loops[:folded]), tuple(unrolled))
+    return GemmLoops(tuple(loops[:folded]), tuple(unrolled))

@@ -12,10 +12,10 @@ from operator import truediv
 from tophub_server.autotvm.defaults import Suggestion
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.targets import Target
-from tophub_server.vta.faults import Fault
-from tophub_server.vta.hardware import Hardware, from_model
-from tophub_server.vta.layer import TEMPLATES, Axis, Layer, NotPacked, Tiling
-from tophub_server.vta.plan import Plan
+from tophub_server.vta.faults import Violation
+from tophub_server.vta.hardware import VtaHardware, from_model
+from tophub_server.vta.layer import TEMPLATES, Axis, NotPacked, VtaLayer, VtaTiling
+from tophub_server.vta.plan import TilePlan
 from tophub_server.vta.rules import layer_faults, plan_faults, shortest_tile
 
 # Bounds the search where the axes have very many divisors.
@@ -25,19 +25,19 @@ _UNTHREADED = ((1, 1),)
 
 
 def suggest(asked: Signature, target: Target) -> Suggestion | None:
-    """`None` for a template that is not VTA's."""
+    """Suggest a config, or `None` for a template that is not VTA's."""
     if asked.template not in TEMPLATES or asked.family == "unknown":
         return None
     hardware = from_model(target.model)
     try:
-        layer = Layer.of(asked)
+        layer = VtaLayer.of(asked)
     except NotPacked as error:
-        return _none(Fault("not_packed", str(error)), hardware)
+        return _none(Violation("not_packed", str(error)), hardware)
     if fault := next(layer_faults(layer, hardware), None):
         return _none(fault, hardware)
     if plan := _cheapest(layer, hardware, _THREADED) or _cheapest(layer, hardware, _UNTHREADED):
         return Suggestion(plan.tiling.to_config(layer), _basis(plan))
-    default_fault = next(plan_faults(Plan(layer, Tiling(), hardware)))
+    default_fault = next(plan_faults(TilePlan(layer, VtaTiling(), hardware)))
     return Suggestion(
         None,
         f"Every tiling breaks a rule on {_describe(hardware)}. With every tile 1, {default_fault}.",
@@ -45,8 +45,8 @@ def suggest(asked: Signature, target: Target) -> Suggestion | None:
 
 
 def _cheapest(
-    layer: Layer, hardware: Hardware, threads: tuple[tuple[int, int], ...]
-) -> Plan | None:
+    layer: VtaLayer, hardware: VtaHardware, threads: tuple[tuple[int, int], ...]
+) -> TilePlan | None:
     # `tile_b` and `tile_ci` hardly change the bytes, so they grow once the rest is chosen.
     depths = _factors(layer.inputs, hardware.wgt_depth)
     plans = sorted(_candidates(layer, hardware, threads, depths), key=_cost)
@@ -55,15 +55,15 @@ def _cheapest(
         return None
     batches = [1] if layer.conv else _factors(layer.images, hardware.acc_depth)
     grown = (
-        Plan(layer, best.tiling._replace(tile_b=b, tile_ci=ci), hardware)
+        TilePlan(layer, best.tiling._replace(tile_b=b, tile_ci=ci), hardware)
         for b, ci in product(*_thinned(batches, depths))
     )
     return next(filter(_is_legal, sorted(grown, key=_cost)))
 
 
 def _candidates(
-    layer: Layer, hardware: Hardware, threads: tuple[tuple[int, int], ...], depths: list[int]
-) -> Iterator[Plan]:
+    layer: VtaLayer, hardware: VtaHardware, threads: tuple[tuple[int, int], ...], depths: list[int]
+) -> Iterator[TilePlan]:
     """Tilings that fit the buffers and that the threads share evenly."""
     # A larger `tile_ci` breaks every rule that 1 breaks, but for a padded image one column wide,
     # where the channels must serve as a load's second dimension.
@@ -78,14 +78,14 @@ def _candidates(
         )
         for h, w, ci in product(heights, widths, shallow):
             for co in blocks:
-                plan = Plan(layer, Tiling(1, h, w, ci, co, oc_nthread, h_nthread), hardware)
+                plan = TilePlan(layer, VtaTiling(1, h, w, ci, co, oc_nthread, h_nthread), hardware)
                 if not _fits(plan):
                     break
                 if plan.out_transfer:
                     yield plan
 
 
-def _sides(axis: Axis, threads: int, hardware: Hardware) -> list[int]:
+def _sides(axis: Axis, threads: int, hardware: VtaHardware) -> list[int]:
     """Tile heights or widths. No load can take a window that is shorter than its padding."""
     factors = _factors(axis.out // threads, hardware.acc_depth)
     return [factor for factor in factors if axis.window(factor) >= axis.padding]
@@ -108,7 +108,7 @@ def _thinned(*axes: list[int]) -> list[list[int]]:
     return kept
 
 
-def _fits(plan: Plan) -> bool:
+def _fits(plan: TilePlan) -> bool:
     hardware, threads = plan.hardware, plan.threads
     return (
         threads * plan.acc_entries <= hardware.acc_depth
@@ -117,16 +117,16 @@ def _fits(plan: Plan) -> bool:
     )
 
 
-def _is_legal(plan: Plan) -> bool:
+def _is_legal(plan: TilePlan) -> bool:
     return next(plan_faults(plan), None) is None
 
 
-def _cost(plan: Plan) -> tuple[int, int]:
+def _cost(plan: TilePlan) -> tuple[int, int]:
     return plan.bytes_moved, plan.instructions
 
 
-def _basis(plan: Plan) -> str:
-    default = Plan(plan.layer, Tiling(), plan.hardware)
+def _basis(plan: TilePlan) -> str:
+    default = TilePlan(plan.layer, VtaTiling(), plan.hardware)
     threads = "uses two virtual threads" if plan.threads > 1 else "can use no virtual threads"
     versus = f", where TVM's default moves {default.bytes_moved:,}" if _is_legal(default) else ""
     return (
@@ -135,10 +135,10 @@ def _basis(plan: Plan) -> str:
     )
 
 
-def _none(fault: Fault, hardware: Hardware) -> Suggestion:
+def _none(fault: Violation, hardware: VtaHardware) -> Suggestion:
     return Suggestion(None, f"No config can work on {_describe(hardware)}. {fault}.")
 
 
-def _describe(hardware: Hardware) -> str:
-    assumed = " (assumed, as the target's model describes no hardware)" * hardware.assumed
+def _describe(hardware: VtaHardware) -> str:
+    assumed = " (assumed, as the target's -model describes no hardware)" * hardware.assumed
     return f"VTA {hardware.name}{assumed}"

@@ -9,8 +9,8 @@ from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.log import read_file
-from tophub_server.validation.case import Options
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.case import ValidationOptions
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 X86_TARGETS = ("llvm", "llvm -mcpu=core-avx2", "llvm -mcpu=skylake-avx512")
 ARM_TARGETS = ("llvm -mtriple=aarch64-linux-gnu", "llvm -mtriple=armv7l-linux-gnueabihf")
@@ -58,18 +58,18 @@ def suggestions(data):
 
 
 def failures(records, options):
-    with Runner(Settings(options, jobs=1)) as runner:
+    with Runner(RunnerSettings(options, jobs=1)) as runner:
         judged = zip(records, runner.validate(records), strict=True)
         return [(record, verdict) for record, verdict in judged if verdict.verdict != "correct"]
 
 
 def test_every_suggestion_validates(suggestions):
-    assert failures(suggestions, Options()) == []
+    assert failures(suggestions, ValidationOptions()) == []
 
 
 def test_suggestions_build_and_are_correct_in_real_tvm(suggestions, legacy_python):
     one_of_each_template = suggestions[-len(cpu.KNOBS) :]
-    assert failures(one_of_each_template, Options(python=str(legacy_python))) == []
+    assert failures(one_of_each_template, ValidationOptions(python=str(legacy_python))) == []
 
 
 def test_every_split_of_a_suggestion_multiplies_to_its_axis():

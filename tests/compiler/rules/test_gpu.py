@@ -33,7 +33,7 @@ def verdict_on(schedule, module, target=GPU):
     assert tvm_ffi.structural_equal(replayed.mod, schedule.mod)
     text = wire.target_text(target)
     case = Case(Record(text, (), Config(()), ()), None, parse_target(text))
-    return gpu.judge(replayed.mod, reference.problem_of(module["main"], seed=0), case)
+    return gpu.judge(replayed.mod, reference.known_answer_of(module["main"], seed=0), case)
 
 
 def assert_right(module, rule):

@@ -9,7 +9,7 @@ from tophub_server.autotvm.defaults.cuda import adapt
 from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, Release
 from tophub_server.core.targets import parse_target
 from tophub_server.service.checks import gate, lint
-from tophub_server.validation.case import Options
+from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.triage import prepare
 
 
@@ -36,9 +36,12 @@ def test_lint_and_the_gate_warn_of_exactly_the_records_that_tvm_may_get_wrong(da
 
 def test_current_calls_none_of_them_correct_and_a_spare_interpreter_takes_them(data):
     for record in (record for record, row in cuda.gpu_runs(data) if row["wrong_outputs"]):
-        verdict = prepare(record, Options(), {}, BUILTIN)
+        verdict = prepare(record, ValidationOptions(), {}, BUILTIN)
         assert (verdict.verdict, "wrongly" in verdict.reason) == ("unsupported", True)
-        assert prepare(record, Options(spare_python="python"), {}, BUILTIN).engine == "legacy"
+        assert (
+            prepare(record, ValidationOptions(spare_python="python"), {}, BUILTIN).engine
+            == "legacy"
+        )
 
 
 @pytest.mark.parametrize(

@@ -25,12 +25,14 @@ from tophub_server.core.registry import BUILTIN
 from tophub_server.core.verdicts import slower_than_default
 from tophub_server.formats.log import read_file
 from tophub_server.service.eligibility import refutes
-from tophub_server.validation.case import Options
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.case import ValidationOptions
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 
 def legacy_runner(python, timeout=300, **options):
-    return Runner(Settings(Options(python=str(python), **options), jobs=1, timeout=timeout))
+    return Runner(
+        RunnerSettings(ValidationOptions(python=str(python), **options), jobs=1, timeout=timeout)
+    )
 
 
 def judge(runner, line):
@@ -194,7 +196,9 @@ def test_the_default_config_is_timed_beside_a_record(runner):
 def test_a_spare_interpreter_takes_only_what_current_cannot_judge(legacy_python, data):
     database = read_file(data / "wild-operators" / "ms_tvm018")
     lines = cpu_line(), log_line("llvm", *OPERATORS["NHWC"]), log_line("llvm", ["mystery"], [])
-    with Runner(Settings(Options(spare_python=str(legacy_python)), jobs=1)) as spare:
+    with Runner(
+        RunnerSettings(ValidationOptions(spare_python=str(legacy_python)), jobs=1)
+    ) as spare:
         verdicts = spare.validate([*records(*lines), database.records[0]], database.modules)
     assert [(verdict.engine, verdict.verdict) for verdict in verdicts] == [
         ("current", "correct"),

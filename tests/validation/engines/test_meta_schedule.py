@@ -14,11 +14,11 @@ from tophub_server.compiler import records as wire
 from tophub_server.core.registry import BUILTIN
 from tophub_server.formats import log
 from tophub_server.validation import emulator
-from tophub_server.validation.case import Options
+from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.engines.cuda.emulator import code_of
 from tophub_server.validation.engines.meta_schedule import validate
-from tophub_server.validation.engines.meta_schedule.reference import problem_of
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.engines.meta_schedule.reference import known_answer_of
+from tophub_server.validation.runner import Runner, RunnerSettings
 from tophub_server.validation.triage import prepare
 
 LAYER = conv((1, 8, 7, 7), (16, 8, 3, 3), padding=1)
@@ -34,7 +34,10 @@ def stream_of(module, schedules, target):
 
 def verdicts(stream):
     database = log.read([stream])
-    works = (prepare(record, Options(), database.modules, BUILTIN) for record in database.records)
+    works = (
+        prepare(record, ValidationOptions(), database.modules, BUILTIN)
+        for record in database.records
+    )
     return [validate(work.case) for work in works]
 
 
@@ -52,7 +55,7 @@ def row_sums(rows=8, columns=64):
 def test_tuned_cpu_records_are_correct_in_a_child_and_timed():
     module = function_of(LAYER, ("bias", "relu"))
     database = log.read([stream_of(module, draw(module, CPU, 2), CPU)])
-    with Runner(Settings(jobs=1)) as runner:
+    with Runner(RunnerSettings(jobs=1)) as runner:
         found = runner.validate(database.records, database.modules)
     assert [(each.line, each.verdict) for each in found] == [(1, "correct"), (2, "correct")]
     assert found[0].evidence == "device"
@@ -200,7 +203,7 @@ def test_a_pipelined_kernel_is_correct(scope):
 
 def test_faults_planted_in_a_pipelined_kernel_are_caught():
     module, schedule = pipelined()
-    program, problem = lower(schedule.mod), problem_of(module["main"], seed=0)
+    program, problem = lower(schedule.mod), known_answer_of(module["main"], seed=0)
 
     def verdicts_with(kind, change):
         codes = map(code_of, mutants(program, kind, change))

@@ -8,7 +8,7 @@ from tests.support import vta
 from tests.support.vta import COMPARED, PYNQ_4X8, conv, dense, plan_of, transposed
 from tophub_server.core.targets import parse_target
 from tophub_server.validation.engines.vta import expected, operands, validate
-from tophub_server.vta.plan import Plan
+from tophub_server.vta.plan import TilePlan
 from tophub_server.vta.rules import plan_faults
 
 # Default configs run to millions of instructions. The benchmark simulates every one.
@@ -80,7 +80,7 @@ def test_whatever_the_rules_pass_runs_correctly_and_costs_what_its_plan_says(mod
     for _ in range(40):
         case = vta.random_workload(rng, model)
         start = plan_of(case)
-        plans = [Plan(start.layer, x, start.hardware) for x in vta.tilings(start.layer)]
+        plans = [TilePlan(start.layer, x, start.hardware) for x in vta.tilings(start.layer)]
         plan = rng.choice([plan for plan in plans if not any(plan_faults(plan))])
         verdict = validate(vta.with_config(case, plan.tiling.to_config(plan.layer)))
         if verdict.evidence == "static":

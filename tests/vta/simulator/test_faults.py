@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.vta import TINY, conv, dense, plan_of, transposed
 from tophub_server.validation.engines.vta import run
-from tophub_server.vta.isa import HEAD, TOKENS, TRANSFER, Memory, Opcode, Queue, queues
+from tophub_server.vta.isa import HEAD, TOKENS, TRANSFER, MemoryType, Opcode, Unit, queues
 from tophub_server.vta.lowering import lower
 from tophub_server.vta.plan import EPILOGUE_STEPS
 
@@ -43,7 +43,7 @@ def test_the_program_is_correct_before_it_is_tampered_with():
 @pytest.mark.parametrize("field", ["dram_base", "x_stride"])
 @pytest.mark.parametrize(
     ("opcode", "memory"),
-    [(Opcode.LOAD, Memory.INP), (Opcode.LOAD, Memory.WGT), (Opcode.STORE, Memory.OUT)],
+    [(Opcode.LOAD, MemoryType.INP), (Opcode.LOAD, MemoryType.WGT), (Opcode.STORE, MemoryType.OUT)],
 )
 def test_one_changed_offset_gives_a_wrong_result(opcode, memory, field):
     broken = Broken()
@@ -81,10 +81,10 @@ def test_every_dropped_token_is_reported(case, token):
 @pytest.mark.parametrize(
     ("pusher", "push", "popper", "pop", "buffer"),
     [
-        (Queue.LOAD, "push_next", Queue.COMPUTE, "pop_prev", "input"),
-        (Queue.COMPUTE, "push_prev", Queue.LOAD, "pop_next", "input"),
-        (Queue.COMPUTE, "push_next", Queue.STORE, "pop_prev", "accumulator"),
-        (Queue.STORE, "push_prev", Queue.COMPUTE, "pop_next", "accumulator"),
+        (Unit.LOAD, "push_next", Unit.COMPUTE, "pop_prev", "input"),
+        (Unit.COMPUTE, "push_prev", Unit.LOAD, "pop_next", "input"),
+        (Unit.COMPUTE, "push_next", Unit.STORE, "pop_prev", "accumulator"),
+        (Unit.STORE, "push_prev", Unit.COMPUTE, "pop_next", "accumulator"),
     ],
 )
 def test_a_race_is_reported_though_this_run_got_the_right_output(pusher, push, popper, pop, buffer):
@@ -131,13 +131,13 @@ def test_a_missing_reset_shows_because_buffers_do_not_start_at_zero():
 @pytest.mark.parametrize(
     ("opcode", "memory", "field", "amount", "report"),
     [
-        (Opcode.LOAD, Memory.INP, "sram_base", 2000, "overflow: instruction 5 reaches input"),
-        (Opcode.LOAD, Memory.WGT, "sram_base", 1020, "weight entry 1,037 of 1,024"),
-        (Opcode.LOAD, Memory.INP, "dram_base", 10**6, "loads past the end of DRAM"),
-        (Opcode.STORE, Memory.OUT, "dram_base", 10**6, "stores past the end of DRAM"),
-        (Opcode.STORE, Memory.OUT, "x_pad_0", 1, "bad_instruction"),
-        (Opcode.STORE, Memory.OUT, "push_next", 1, "signals to no queue"),
-        (Opcode.LOAD, Memory.UOP, "memory", 7, "unknown memory 7"),
+        (Opcode.LOAD, MemoryType.INP, "sram_base", 2000, "overflow: instruction 5 reaches input"),
+        (Opcode.LOAD, MemoryType.WGT, "sram_base", 1020, "weight entry 1,037 of 1,024"),
+        (Opcode.LOAD, MemoryType.INP, "dram_base", 10**6, "loads past the end of DRAM"),
+        (Opcode.STORE, MemoryType.OUT, "dram_base", 10**6, "stores past the end of DRAM"),
+        (Opcode.STORE, MemoryType.OUT, "x_pad_0", 1, "bad_instruction"),
+        (Opcode.STORE, MemoryType.OUT, "push_next", 1, "signals to no queue"),
+        (Opcode.LOAD, MemoryType.UOP, "memory", 7, "unknown memory 7"),
         (Opcode.ALU, None, "opcode", 3, "unknown opcode 7"),
     ],
 )

@@ -4,25 +4,25 @@ import numpy as np
 import pytest
 
 from tophub_server.vta.hardware import from_model
-from tophub_server.vta.isa import HEAD, TRANSFER, AluOp, InstructionSet, Memory, Opcode
+from tophub_server.vta.isa import HEAD, TRANSFER, AluOp, InstructionSet, MemoryType, Opcode
 from tophub_server.vta.simulator import simulate
 
 ISA = InstructionSet(from_model("sim_2x4_i8w8a32_10_10_11_12"))
 PAGE, ENTRIES = 4096, 32
 # The page of DRAM that holds each operand, and the bytes of one entry.
 PLACES = {
-    Memory.UOP: (0, 4),
-    Memory.INP: (1, 8),
-    Memory.WGT: (2, 16),
-    Memory.ACC: (3, 32),
-    Memory.ACC_8BIT: (3, 8),
-    Memory.OUT: (4, 8),
+    MemoryType.UOP: (0, 4),
+    MemoryType.INP: (1, 8),
+    MemoryType.WGT: (2, 16),
+    MemoryType.ACC: (3, 32),
+    MemoryType.ACC_8BIT: (3, 8),
+    MemoryType.OUT: (4, 8),
 }
 
 
 def transfer(memory, count=ENTRIES, **tokens):
     page, size = PLACES[memory]
-    opcode = Opcode.STORE if memory == Memory.OUT else Opcode.LOAD
+    opcode = Opcode.STORE if memory == MemoryType.OUT else Opcode.LOAD
     return TRANSFER.encode(
         opcode=opcode,
         memory=memory,
@@ -39,14 +39,14 @@ def execute(uops, instructions, inp, wgt, acc):
     for page, array in enumerate([ISA.uop.encode(**uops).astype("<u4"), inp, wgt, acc]):
         dram[page * PAGE :][: array.nbytes] = array.ravel().view(np.int8)
     stream = [
-        transfer(Memory.INP),
-        transfer(Memory.WGT, push_next=1),
-        transfer(Memory.ACC if acc.dtype == np.int32 else Memory.ACC_8BIT, pop_prev=1),
-        transfer(Memory.UOP, len(uops["dst"])),
+        transfer(MemoryType.INP),
+        transfer(MemoryType.WGT, push_next=1),
+        transfer(MemoryType.ACC if acc.dtype == np.int32 else MemoryType.ACC_8BIT, pop_prev=1),
+        transfer(MemoryType.UOP, len(uops["dst"])),
         *instructions,
-        transfer(Memory.UOP, 0, push_next=1),
-        transfer(Memory.OUT, pop_prev=1, push_prev=1),
-        transfer(Memory.UOP, 0, pop_next=1),
+        transfer(MemoryType.UOP, 0, push_next=1),
+        transfer(MemoryType.OUT, pop_prev=1, push_prev=1),
+        transfer(MemoryType.UOP, 0, pop_next=1),
         HEAD.encode(opcode=Opcode.FINISH),
     ]
     result = simulate(ISA, np.array(stream), dram)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from tophub_server.autotvm.cpu import dense, depthwise, nchwc, spatial_pack, winograd
-from tophub_server.autotvm.cpu.kernel import Kernel, Unimplemented
+from tophub_server.autotvm.cpu.rendering import Rendering, Unimplemented
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.matmul import MatrixProduct
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Config
 from tophub_server.core.registry import BUILTIN
 
-_CONVOLUTIONS: dict[str, Callable[[Convolution, Config], Kernel]] = {
+_CONVOLUTIONS: dict[str, Callable[[Convolution, Config], Rendering]] = {
     "conv2d_NCHWc.x86": nchwc.convolution,
     "depthwise_conv2d_NCHWc.x86": nchwc.depthwise,
     "conv2d_nchw_spatial_pack.arm_cpu": spatial_pack.convolution,
@@ -22,7 +22,7 @@ _PRODUCTS = {"dense_nopack.x86": dense.unpacked, "dense_pack.x86": dense.packed}
 TEMPLATES = (*_CONVOLUTIONS, *_PRODUCTS)
 
 
-def render(signature: Signature, config: Config) -> Kernel:
+def render(signature: Signature, config: Config) -> Rendering:
     """The kernel of one of `TEMPLATES`. Raises `UnusableConfig` or `Unimplemented`."""
     name = signature.template
     if name in _CONVOLUTIONS:

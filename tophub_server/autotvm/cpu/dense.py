@@ -8,13 +8,13 @@ from tvm import te
 
 from tophub_server.autotvm.convolution import placeholders, product
 from tophub_server.autotvm.cpu import knobs
-from tophub_server.autotvm.cpu.kernel import Kernel, Unimplemented, new_schedule, pack_filters
+from tophub_server.autotvm.cpu.rendering import Rendering, Unimplemented, new_schedule, pack_filters
 from tophub_server.core.operators.matmul import MatrixProduct
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.core.records import Config
 
 
-def unpacked(dense: MatrixProduct, config: Config) -> Kernel:
+def unpacked(dense: MatrixProduct, config: Config) -> Rendering:
     """`dense_nopack`: vectors run along the sum, and their lanes are added up at the end."""
     if len(dense.weight.shape) != 2:
         raise Unimplemented("a packed weight, which TVM's template refuses too")
@@ -32,7 +32,7 @@ def unpacked(dense: MatrixProduct, config: Config) -> Kernel:
     output = te.compute((rows, columns), lambda y, x: te.sum(vectors[y, x, lane], lane), "output")
     schedule = new_schedule(data, weights, output)
     _schedule_unpacked(schedule, config)
-    return Kernel(dense, schedule.mod["main"])
+    return Rendering(dense, schedule.mod["main"])
 
 
 def _schedule_unpacked(schedule: Any, config: Config) -> None:
@@ -51,7 +51,7 @@ def _schedule_unpacked(schedule: Any, config: Config) -> None:
     schedule.decompose_reduction("vectors", k)
 
 
-def packed(dense: MatrixProduct, config: Config) -> Kernel:
+def packed(dense: MatrixProduct, config: Config) -> Rendering:
     """`dense_pack`: vectors run along the columns, by which the weight is packed."""
     if len(dense.weight.shape) == 2:
         lanes = knobs.whole_tile(config, "tile_x", dense.weight.shape[0], parts=3)
@@ -69,7 +69,7 @@ def packed(dense: MatrixProduct, config: Config) -> Kernel:
     )
     schedule = new_schedule(data, weights, output)
     _schedule_packed(schedule, config)
-    return Kernel(dense, schedule.mod["main"], pack_weights=partial(pack_filters, lanes))
+    return Rendering(dense, schedule.mod["main"], pack_weights=partial(pack_filters, lanes))
 
 
 def _schedule_packed(schedule: Any, config: Config) -> None:

@@ -6,12 +6,12 @@ from tvm import te, tirx
 
 from tophub_server.autotvm import convolution as stages
 from tophub_server.autotvm.cpu import knobs
-from tophub_server.autotvm.cpu.kernel import Kernel, new_schedule
+from tophub_server.autotvm.cpu.rendering import Rendering, new_schedule
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config
 
 
-def convolution(conv: Convolution, config: Config) -> Kernel:
+def convolution(conv: Convolution, config: Config) -> Rendering:
     schedule = _define(conv, knobs.tile(config, "tile_c"))
     schedule.compute_inline("padded")
     _, chunk, h, w, lane, kh, kw = schedule.get_loops("packed_output")
@@ -24,7 +24,7 @@ def convolution(conv: Convolution, config: Config) -> Kernel:
     schedule.decompose_reduction("packed_output", kh)
     schedule.parallel(schedule.get_loops("packed_kernel")[0])
     schedule.parallel(schedule.get_loops("output")[1])
-    return Kernel(conv, schedule.mod["main"])
+    return Rendering(conv, schedule.mod["main"])
 
 
 def _define(conv: Convolution, lanes: int) -> Any:

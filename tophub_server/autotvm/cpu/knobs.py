@@ -38,7 +38,7 @@ def reorder(schedule: Any, config: Config, name: str, loops: Sequence[Any]) -> l
 def annotate(
     schedule: Any, config: Config, name: str, loops: Sequence[Any], sums: bool = False
 ) -> None:
-    """`sums` says that these are the loops of a reduction."""
+    """Apply an annotation knob to loops, which are those of a reduction if `sums` is set."""
     marks = config[name]
     if not (
         type(marks) is tuple

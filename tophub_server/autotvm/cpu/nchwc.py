@@ -8,12 +8,12 @@ from tvm import te
 
 from tophub_server.autotvm import convolution as stages
 from tophub_server.autotvm.cpu import knobs
-from tophub_server.autotvm.cpu.kernel import Array, Kernel, Unimplemented, new_schedule
+from tophub_server.autotvm.cpu.rendering import Array, Rendering, Unimplemented, new_schedule
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, UnusableConfig
 
 
-def convolution(conv: Convolution, config: Config) -> Kernel:
+def convolution(conv: Convolution, config: Config) -> Rendering:
     conv, in_block, out_block = _blocks(conv, config)
     if conv.groups != 1:
         raise Unimplemented("grouped convolution")
@@ -37,7 +37,7 @@ def convolution(conv: Convolution, config: Config) -> Kernel:
     return _kernel(conv, schedule, in_block, partial(_pack_weights, in_block, out_block))
 
 
-def depthwise(conv: Convolution, config: Config) -> Kernel:
+def depthwise(conv: Convolution, config: Config) -> Rendering:
     conv, in_block, out_block = _blocks(conv, config)
     filters, multiplier, *size = conv.kernel.shape
     if multiplier != 1 or filters != conv.data.shape[1]:
@@ -111,7 +111,7 @@ def _schedule_rows(schedule: Any, config: Config, reductions: list[Any], unrolle
 
 
 def _schedule_pointwise(schedule: Any, config: Config) -> None:
-    """As `_schedule_rows`, over `tile_oh` rows; the template writes whole rows back."""
+    """Schedule a 1×1 convolution in tiles of `tile_oh` rows, which are written back whole."""
     height = config["tile_oh"]
     if type(height) is not int or height < 1:
         raise UnusableConfig(f"tile_oh must be a number of rows, not {height}")
@@ -127,9 +127,9 @@ def _schedule_pointwise(schedule: Any, config: Config) -> None:
     schedule.decompose_reduction("output", reductions[0])
 
 
-def _kernel(conv: Convolution, schedule: Any, in_block: int, pack_weights: Any) -> Kernel:
+def _kernel(conv: Convolution, schedule: Any, in_block: int, pack_weights: Any) -> Rendering:
     pack_data = partial(_pack_data, in_block)
-    return Kernel(conv, schedule.mod["main"], pack_data, pack_weights, _unpack_output)
+    return Rendering(conv, schedule.mod["main"], pack_data, pack_weights, _unpack_output)
 
 
 def _pack_data(block: int, data: Array) -> Array:

@@ -11,23 +11,23 @@ from tvm import te
 
 from tophub_server.autotvm import convolution as stages
 from tophub_server.autotvm.cpu import knobs
-from tophub_server.autotvm.cpu.kernel import Kernel, Unimplemented, new_schedule, pack_filters
+from tophub_server.autotvm.cpu.rendering import Rendering, Unimplemented, new_schedule, pack_filters
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, UnusableConfig
 
 _SPATIAL_KNOBS = ("tile_od", "tile_oh", "tile_ow")
 
 
-def convolution(conv: Convolution, config: Config) -> Kernel:
+def convolution(conv: Convolution, config: Config) -> Rendering:
     conv = _plain(conv, config)
     filters, *rest = conv.kernel.shape
     lanes = knobs.whole_tile(config, "tile_co", filters)
     weights = te.placeholder((filters // lanes, *rest, lanes), conv.kernel.dtype, name="kernel")
     schedule = _schedule(conv, config, weights, weights)
-    return Kernel(conv, schedule.mod["main"], pack_weights=partial(pack_filters, lanes))
+    return Rendering(conv, schedule.mod["main"], pack_weights=partial(pack_filters, lanes))
 
 
-def transposed(conv: Convolution, config: Config) -> Kernel:
+def transposed(conv: Convolution, config: Config) -> Rendering:
     """Relay cannot fold this template's packing of the weights away, so it is timed too."""
     if conv.groups != 1:
         raise Unimplemented("grouped transposed convolution")
@@ -41,7 +41,7 @@ def transposed(conv: Convolution, config: Config) -> Kernel:
     )
     schedule = _schedule(conv, config, weights, packed)
     schedule.parallel(schedule.get_loops("packed_kernel")[0])
-    return Kernel(conv, schedule.mod["main"])
+    return Rendering(conv, schedule.mod["main"])
 
 
 def _plain(conv: Convolution, config: Config) -> Convolution:

@@ -13,7 +13,7 @@ from tvm import te
 
 from tophub_server.autotvm import convolution as stages
 from tophub_server.autotvm.cpu import knobs
-from tophub_server.autotvm.cpu.kernel import Array, Kernel, Unimplemented, new_schedule
+from tophub_server.autotvm.cpu.rendering import Array, Rendering, Unimplemented, new_schedule
 from tophub_server.autotvm.winograd import row_times, transforms
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, UnusableConfig
@@ -26,7 +26,7 @@ _MATRICES = transforms(TILE, 3)
 _ROUNDING = 16.0
 
 
-def convolution(conv: Convolution, config: Config) -> Kernel:
+def convolution(conv: Convolution, config: Config) -> Rendering:
     conv = _plain(conv, config)
     if conv.kernel_size != (3, 3) or conv.strides != (1, 1) or conv.dilation != (1, 1):
         raise UnusableConfig("Arm's Winograd template takes only a 3×3 kernel at stride 1")
@@ -45,7 +45,7 @@ def convolution(conv: Convolution, config: Config) -> Kernel:
     _schedule_data_transform(schedule)
     _schedule_products(schedule, config)
     pack_weights = partial(_transform_weights, filter_lanes, conv.out_dtype)
-    return Kernel(conv, schedule.mod["main"], pack_weights=pack_weights, rounding=_ROUNDING)
+    return Rendering(conv, schedule.mod["main"], pack_weights=pack_weights, rounding=_ROUNDING)
 
 
 def _plain(conv: Convolution, config: Config) -> Convolution:

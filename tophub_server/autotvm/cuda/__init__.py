@@ -25,4 +25,4 @@ TEMPLATES: dict[str, Callable[[Convolution, Config], Schedule]] = {
     launches.TRANSPOSED_2D: partial(_build, transposed.schedule_2d),
     launches.TRANSPOSED_1D: transposed.build_1d,
 }
-"""Each gives a scheduled function of data, kernel and output."""
+"""For each template, what makes its scheduled function of data, kernel and output."""

@@ -8,7 +8,7 @@ from tophub_server.core.records import Config
 
 
 def schedule(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
-    """As `direct.schedule`."""
+    """Apply a config to the depthwise convolution's loops."""
     n, f, y, x, *_ = sch.get_loops(block)
     blocks, virtual, threads, inner = tiling.tile(sch, config, tile_f=f, tile_y=y, tile_x=x)
     sch.reorder(*blocks, *virtual, *threads, *inner)

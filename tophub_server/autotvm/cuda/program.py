@@ -21,7 +21,7 @@ _PASSES = {"tirx.disable_cse_tir": True}
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
+class GpuFunction:
     name: str
     function: Any
     """The lowered PrimFunc: exactly what is printed as CUDA."""
@@ -31,9 +31,9 @@ class Kernel:
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
-    kernels: tuple[Kernel, ...]
-    """In the order of their launches."""
+class GpuProgram:
+    kernels: tuple[GpuFunction, ...]
+    """The functions that run on the GPU, in the order of their launches."""
     buffers: tuple[Tensor, ...]
     """The function's parameters, then the buffers that its kernels pass to one another."""
 
@@ -45,7 +45,7 @@ class Program:
             return str(codegen_build(module, tvm.target.Target(_TARGET)).inspect_source())
 
 
-def lower(module: Any, *, whole_reductions: bool = False) -> Program:
+def lower(module: Any, *, whole_reductions: bool = False) -> GpuProgram:
     """Run TVM's own pipeline, as `tirx.build` does, on an IRModule of one function.
 
     With `whole_reductions`, a sum across threads stays one call, and there is no source. TVM's
@@ -66,8 +66,8 @@ def lower(module: Any, *, whole_reductions: bool = False) -> Program:
             name, *arguments = call.args
             function = device[name.value]
             passed = tuple(positions[owner(data)] for data in arguments[: len(function.params)])
-            kernels.append(Kernel(name.value, function, launch_of(function), passed))
-    return Program(tuple(kernels), buffers)
+            kernels.append(GpuFunction(name.value, function, launch_of(function), passed))
+    return GpuProgram(tuple(kernels), buffers)
 
 
 def nodes(root: Any, *kinds: type) -> list[Any]:

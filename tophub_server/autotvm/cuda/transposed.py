@@ -13,7 +13,7 @@ from tophub_server.core.records import Config, UnusableConfig
 
 
 def schedule_2d(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
-    """As `direct.schedule`. Shared memory is refilled for every tap of the kernel."""
+    """Apply a config in two dimensions. Shared memory is refilled for every tap of the kernel."""
     if config["fuse_yx"]:
         raise UnusableConfig("with fuse_yx set, TVM's template fuses two loops twice, and fails")
     n, f, y, x, channel, *taps = sch.get_loops(block)
@@ -61,7 +61,7 @@ def build_1d(conv: Convolution, config: Config) -> Schedule:
 
 
 def schedule_1d(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
-    """As `direct.schedule`, for the loops n, f, x, rc, rx. No shared memory is used."""
+    """Apply a config to the loops n, f, x, rc and rx. No shared memory is used."""
     n, f, x, channel, tap = sch.get_loops(block)
     tiling.inline_producers(sch, block)
     grid, virtual, threads, inner = tiling.tile(sch, config, tile_n=n, tile_f=f, tile_x=x)

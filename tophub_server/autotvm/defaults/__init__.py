@@ -10,7 +10,7 @@ from tophub_server.core.records import Config
 @dataclass(frozen=True, slots=True)
 class Suggestion:
     config: Config | None
-    """`None` if no legal config exists."""
+    """The suggested config, or `None` if no legal one exists."""
     basis: str
     """How the config was chosen, or why there is none."""
 

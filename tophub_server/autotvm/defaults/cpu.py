@@ -80,7 +80,7 @@ class _Fitting:
 def adapt(
     asked: Signature, target: Target, nearest: Sequence[tuple[Signature, Config]]
 ) -> Suggestion | None:
-    """`None` for a template that is not one of these, or a shape that is not known yet."""
+    """Fit a CPU config to an operator; `None` for another template, or an unknown shape."""
     cpu = cpu_of(target)
     if cpu is None or asked.template not in _TEMPLATES or asked.family == "unknown":
         return None

@@ -116,7 +116,7 @@ class _Search:
         return Config((*knobs, *self.other_knobs))
 
     def launch(self, factors: _Factors) -> Launch:
-        """With a generous guess at registers: each sum, an operand for it, and addresses."""
+        """The launch, with registers guessed high: each sum, an operand for it, addresses."""
         launch = launches.PLANS[self.template](self.conv, self.config(factors))
         return replace(launch, registers=2 * _outputs_a_thread(factors) + 32)
 
@@ -144,7 +144,7 @@ class _Search:
 def adapt(
     asked: Signature, target: Target, nearest: Sequence[tuple[Signature, Config]]
 ) -> Suggestion | None:
-    """`None` for a template that is not one of these, or a shape that is not known yet."""
+    """Fit a CUDA config to an operator; `None` for another template, or an unknown shape."""
     if asked.template not in launches.PLANS or asked.family == "unknown":
         return None
     conv = Convolution.of(with_known_batch(asked))

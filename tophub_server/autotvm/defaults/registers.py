@@ -12,7 +12,7 @@ from tophub_server.core.targets.cpus import Cpu
 SUMS_IN_FLIGHT = 8
 """Two multiply-add units with a latency of four cycles are idle with fewer independent sums."""
 _WEIGHT_LOAD = 3
-"""Against the load of an input. A model's weights do not stay in the nearest cache."""
+"""What loading a weight costs beside an input, since weights leave the nearest cache."""
 
 
 class Tile(NamedTuple):
@@ -34,7 +34,7 @@ def room_for_positions(cpu: Cpu, channels: int) -> int:
 
 
 def time_per_sum(cpu: Cpu, tile: Tile) -> float:
-    """In arbitrary units. A step is held up by its arithmetic, by its loads or by latency."""
+    """A relative time for one sum, which is bound by arithmetic, by loads or by latency."""
     vectors = vectors_in(cpu, tile.channels)
     loads = _WEIGHT_LOAD * vectors + tile.positions
     step = max(vectors * tile.positions, loads, SUMS_IN_FLIGHT)
@@ -44,7 +44,7 @@ def time_per_sum(cpu: Cpu, tile: Tile) -> float:
 
 
 def channel_blocks(cpu: Cpu, channels: int) -> list[int]:
-    """Up to one vector, or two or four. LLVM's code for a block of 20 is several times slower."""
+    """Blocks of up to one vector, or of two or four. LLVM's code for 20 is much slower."""
     whole = [vectors * cpu.lanes() for vectors in (2, 4)]
     return [*divisors(channels, cpu.lanes()), *(block for block in whole if channels % block == 0)]
 

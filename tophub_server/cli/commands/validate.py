@@ -23,9 +23,9 @@ from tophub_server.core.verdicts import Verdict
 from tophub_server.formats.log import Log
 from tophub_server.formats.text import read_text
 from tophub_server.service.templates import load_registry
-from tophub_server.validation.case import Options
+from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.packing import write_archive
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 from tophub_server.vta.hardware import from_config
 
 _POLL_SECONDS = 1
@@ -109,12 +109,12 @@ def validate(
             raise BadInput("--on-server goes with --line, --engine and --strict alone")
         records, verdicts = _on_server(source, engine, lines)
     else:
-        options = Options(
+        options = ValidationOptions(
             seed=seed,
             rpc=rpc,
             listing=listing,
             vta_config=_read_vta_config(vta_config) if vta_config else None,
-            model=device_model,
+            device_model=device_model,
             python=_interpreter(engine, python),
             spare_python=_spare_interpreter(engine, python),
             pack_arch=pack_arch,
@@ -123,7 +123,9 @@ def validate(
         records = _chosen(source, log, lines)
         with tempfile.TemporaryDirectory() as folder:
             options = replace(options, pack=folder if pack else None)
-            with Runner(Settings(options, jobs, timeout, memory, journal), registry) as runner:
+            with Runner(
+                RunnerSettings(options, jobs, timeout, memory, journal), registry
+            ) as runner:
                 verdicts = _with_progress(runner, records, log.modules)
             if pack:
                 count = write_archive(pack, Path(folder), verdicts)

@@ -19,13 +19,13 @@ from tophub_server.service.errors import Unavailable
 from tophub_server.service.jobs.queue import Queue
 from tophub_server.service.jobs.tuning.jobs import BACKEND as TUNING
 from tophub_server.service.jobs.worker import Worker
-from tophub_server.validation.triage import Backend
+from tophub_server.validation.triage import WorkerBackend
 
 _REDIS_URL = re.compile(r"rediss?://(.*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?.*)?")
 _TASK = "tophub.validate"
 _ADVERTISE_SECONDS = 0.5
 _MOST_MESSAGES = 500
-"""In one queue. More are sent as these are taken."""
+"""The most messages that wait in one queue. More are sent as these are taken."""
 
 log = logging.getLogger("tophub")
 
@@ -76,7 +76,7 @@ def call_workers(queue: Queue, app: Celery) -> None:
         raise _unreachable(error) from None
 
 
-def serve_queues(worker: Worker, broker: str, backends: Sequence[Backend]) -> None:
+def serve_queues(worker: Worker, broker: str, backends: Sequence[WorkerBackend]) -> None:
     """Be a Celery worker until a signal ends it."""
     app = celery_app(broker)
     try:

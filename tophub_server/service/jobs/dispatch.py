@@ -27,7 +27,7 @@ def dispatching(queue: Queue, worker: Callable[[], Worker], settings: Settings) 
 
 
 def be_worker(worker: Callable[[], Worker], settings: Settings, backends: Sequence[str]) -> None:
-    """`tophub worker`. No back ends means all."""
+    """Do the work of `tophub worker`, for all back ends if none is named."""
     for backend in backends:
         if backend not in BACKENDS:
             raise BadInput(f"{backend!r} is no back end; there are {', '.join(BACKENDS)}")

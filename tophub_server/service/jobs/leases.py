@@ -22,7 +22,7 @@ class Kind(Protocol):
     def payload(self, connection: Connection, lease: Lease) -> dict[str, Any]: ...
 
     def accept(self, connection: Connection, lease: Lease, result: Any, worker: Caller) -> Any:
-        """Gives the result as it is to be stored. Raises `BadInput` if it has another form."""
+        """The result as it is to be stored. Raises `BadInput` if it has another form."""
 
 
 @dataclass(frozen=True)

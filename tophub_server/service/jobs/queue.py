@@ -23,14 +23,14 @@ _INTERNAL = ("format", "scope", "kind", "options")
 log = logging.getLogger("tophub")
 
 
-class Progress(NamedTuple):
+class JobProgress(NamedTuple):
     job: Job
     status: State
     total: int
     done: int
 
     @classmethod
-    def of(cls, connection: Connection, job: Job) -> "Progress":
+    def of(cls, connection: Connection, job: Job) -> "JobProgress":
         counts = jobs.progress(connection, job.id)
         total = sum(counts.values())
         status: State = "done" if counts["done"] == total else "running"
@@ -61,19 +61,19 @@ class Queue:
             raise NotFound(f"there is no {kind} job {job_id[:40]!r}; one is kept for 30 days")
         return job
 
-    def of_version(self, package: str, version: str) -> list[Progress]:
+    def of_version(self, package: str, version: str) -> list[JobProgress]:
         """A version's last jobs, the newest first."""
         with self.database.reading() as connection:
             found = jobs.of_version(connection, package, version, LISTED_JOBS)
-            return [Progress.of(connection, job) for job in found]
+            return [JobProgress.of(connection, job) for job in found]
 
     def recent(
         self, limit: int, offset: int, kind: str = "validation"
-    ) -> tuple[list[Progress], int]:
+    ) -> tuple[list[JobProgress], int]:
         """A page of all jobs, the newest first, and how many jobs there are."""
         with self.database.reading() as connection:
             found, total = jobs.recent(connection, limit, offset, kind)
-            return [Progress.of(connection, job) for job in found], total
+            return [JobProgress.of(connection, job) for job in found], total
 
     def backlog(self) -> dict[tuple[str, State], int]:
         """Unfinished tasks by back end and state."""
@@ -81,7 +81,7 @@ class Queue:
             return jobs.backlog(connection)
 
     def machines(self) -> list[Machine]:
-        """Those of the workers that are alive."""
+        """The machines of the workers that are alive."""
         with self.database.reading() as connection:
             return [Machine(**advertised) for advertised in jobs.machines(connection)]
 

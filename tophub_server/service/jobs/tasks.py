@@ -10,8 +10,8 @@ from tophub_server.core.targets import UNKNOWN_MODEL, Target
 from tophub_server.core.targets.cpus import cpu_of
 from tophub_server.core.targets.gpu_limits import plain_model
 from tophub_server.core.verdicts import Engine
-from tophub_server.validation.processors import Processor, plan_run
-from tophub_server.validation.triage import Backend
+from tophub_server.validation.processors import Processor, setup_for
+from tophub_server.validation.triage import WorkerBackend
 
 _WORD = r"^[ -~]{0,200}$"
 
@@ -33,7 +33,9 @@ class Machine(BaseModel):
 
     host: str = Field(pattern=_WORD)
     process: int = Field(ge=0, le=2**31)
-    backends: list[Backend] = Field(default=[], max_length=10, description="What it validates.")
+    backends: list[WorkerBackend] = Field(
+        default=[], max_length=10, description="What it validates."
+    )
     slots: int | None = Field(
         default=None, ge=1, description="For all workers of this host together."
     )
@@ -51,12 +53,12 @@ class Machine(BaseModel):
 
     @property
     def device(self) -> str:
-        """Equal for workers that can tune the same. It names their queue."""
+        """The name of the queue that all workers share which can tune the same."""
         parts = [self.model, *(h.name for h in (self.cpu, self.gpu) if h), f"{self.cores}c"]
         return re.sub(r"[^\w.+-]", "_", ".".join(filter(None, [*parts, *self.engines])))
 
     def can_tune(self, target: Target, engine: Engine) -> bool:
-        """The run checks again, since it alone must never publish another device's time."""
+        """Whether it has the target's device. The run checks again before it publishes."""
         if engine not in self.engines or self.cpu is None:
             return False
         is_named = self.model is not None and self.model in (
@@ -67,7 +69,7 @@ class Machine(BaseModel):
             cpu, wanted = self.cpu, cpu_of(target)
             processor = Processor(cpu.name, cpu.triple, cpu.cpu, cpu.features)
             has_cores = ((wanted and wanted.cores) or 1) <= self.cores
-            return has_cores and (is_named or plan_run(target, processor).evidence == "device")
+            return has_cores and (is_named or setup_for(target, processor).evidence == "device")
         if self.gpu is None or target.kind != "cuda":
             return is_named and "gpu" in target.keys
         arch = "sm_" + (self.gpu.version or "").replace(".", "")
@@ -94,7 +96,7 @@ class TaskSource(Protocol):
     def claim(self, machine: Machine) -> Task | None: ...
 
     def renew(self, task_id: int, holder: str, progress: Any) -> bool:
-        """False if the lease has run out, and the task is another's."""
+        """Extend a lease, and say whether it was still held."""
 
     def finish(self, task_id: int, holder: str, result: Any) -> None: ...
 
@@ -112,9 +114,9 @@ class Work(Protocol):
         """The result of a task that is not to be tried again."""
 
     def cancel(self) -> None:
-        """Its task went to another worker."""
+        """Give up the task in hand, which has gone to another worker."""
 
     def rest(self) -> None:
-        """Nothing has been asked for a while."""
+        """Free what was kept warm, since nothing has been asked for a while."""
 
     def close(self) -> None: ...

@@ -17,7 +17,7 @@ from tophub_server.tuning.child import surrogate
 from tophub_server.tuning.child.on_tvm import TvmTuner
 from tophub_server.tuning.child.tuner import Costs
 from tophub_server.validation.user_tvm.bench import Bench
-from tophub_server.validation.user_tvm.programs import Task
+from tophub_server.validation.user_tvm.programs import TemplateTask
 
 _PARENTS = 3
 _VALUES_OF_A_KNOB = 24
@@ -90,8 +90,8 @@ class TemplateTuner(TvmTuner):
         }
         return json.dumps(record) + "\n"
 
-    def _template(self, knobs: list[Any]) -> Task:
-        return Task(self.kernel["workload"], knobs, self.kernel["target"])
+    def _template(self, knobs: list[Any]) -> TemplateTask:
+        return TemplateTask(self.kernel["workload"], knobs, self.kernel["target"])
 
     def _readable(self, text: str) -> Iterator[dict[str, Any]]:
         """The knobs by name, unless the config is some other template's."""
@@ -119,7 +119,7 @@ class TemplateTuner(TvmTuner):
 
 
 def _entities(by_name: Mapping[str, Any]) -> list[Any]:
-    """As in a record. TVM never reads the first factor of a split, and defaults state it."""
+    """The knobs as a record holds them, with -1 for a split's first factor, which TVM ignores."""
     entities = ConfigEntity(0, None, by_name, []).to_json_dict()["entity"]
     return [
         [name, kind, [-1, *value[1:]] if kind == "sp" else value]
@@ -128,7 +128,7 @@ def _entities(by_name: Mapping[str, Any]) -> list[Any]:
 
 
 def _features(knobs: Mapping[str, Any]) -> dict[str, Any]:
-    """Each factor of a split is a knob of its own."""
+    """What the surrogate sees of a config: each factor of a split is a knob of its own."""
     features = {}
     for name, kind, value in knobs.values():
         parts = value[1:] if kind == "sp" and isinstance(value, list) else [value]

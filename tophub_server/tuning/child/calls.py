@@ -22,7 +22,7 @@ _LONGEST_RACE_SECONDS = 10.0
 
 
 class TunerCalls:
-    """A `kernel` is JSON text, by which its tuner and its builds are remembered."""
+    """The calls of a tuning child. A `kernel` is JSON text, which keys its tuner and builds."""
 
     def __init__(self, tuner: str) -> None:
         """`tuner` names a subclass of `Tuner`, as `module:Class`."""

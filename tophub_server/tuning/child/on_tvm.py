@@ -44,7 +44,7 @@ class TvmTuner(Tuner):
         tensors: Sequence[Any],
         before: Callable[[], object] = lambda: None,
     ) -> Timer:
-        """On this machine's CPU, `before` runs untimed before each run."""
+        """A timer of a built module. On this machine's CPU, `before` precedes each run."""
         loaded = device.load(module)
         return device.timer(loaded, self.entry, tensors, before, self.kernel["threads"])
 

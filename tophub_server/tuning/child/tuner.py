@@ -41,7 +41,7 @@ class Tuner(ABC):
 
     @abstractmethod
     def timers(self, builds: Sequence[Any]) -> list[Timer]:
-        """One for each build, on the same data."""
+        """A timer for each build, all on the same data."""
 
     @abstractmethod
     def log(self, config: str, seconds: float) -> str:

@@ -15,15 +15,15 @@ import numpy as np
 from tophub_server.core.targets.gpu_limits import GpuLimits, exceeded_limits
 from tophub_server.core.targets.launches import Launch
 from tophub_server.core.verdicts import Evidence, Verdict
-from tophub_server.validation.compare import Comparison
+from tophub_server.validation.compare import OutputComparison
 from tophub_server.validation.device_code import Code, NotEmulated
 from tophub_server.validation.emulator.memory import GlobalBuffer, poison, working_type
 from tophub_server.validation.emulator.steps import Steps
-from tophub_server.validation.emulator.wave import Fault, Reads, Wave
+from tophub_server.validation.emulator.wave import ReadPolicy, UndefinedBehaviour, Wave
 from tophub_server.validation.failures import RecordFailed
 from tophub_server.validation.references import Array
 
-__all__ = ["Fault", "NotEmulated", "check_limits", "judge", "run"]
+__all__ = ["NotEmulated", "UndefinedBehaviour", "check_limits", "judge", "run"]
 
 # A wave is wide enough to spread the cost of a NumPy call, and small enough to stay in cache.
 _WAVE_THREADS = 1 << 15
@@ -46,17 +46,17 @@ def judge(
     code: Code,
     arguments: Sequence[Array],
     blank: Sequence[int],
-    compare: Callable[[list[Array]], Comparison],
+    compare: Callable[[list[Array]], OutputComparison],
 ) -> Verdict:
     """The verdict on code that TVM built, which may refute its record.
 
     TVM computes whole tiles and then discards what lies outside the output. So to read a cell that
     was never written is a fault only if its poison reaches an output.
     """
-    reads = Reads(strict=False)
+    reads = ReadPolicy(strict=False)
     try:
         comparison = compare(run(code, arguments, blank, reads))
-    except Fault as fault:
+    except UndefinedBehaviour as fault:
         return Verdict("wrong_result", "emulated", str(fault))
     if reads.unwritten is None:
         return comparison.verdict("emulated")
@@ -65,10 +65,12 @@ def judge(
     return replace(comparison, reason=f"{reads.unwritten}; {comparison.reason}").verdict("emulated")
 
 
-def run(code: Code, arguments: Sequence[Array], blank: Sequence[int], reads: Reads) -> list[Array]:
+def run(
+    code: Code, arguments: Sequence[Array], blank: Sequence[int], reads: ReadPolicy
+) -> list[Array]:
     """What each argument holds afterwards. Those at the positions `blank` start unwritten.
 
-    Raises `Fault` or `NotEmulated`.
+    Raises `UndefinedBehaviour` or `NotEmulated`.
     """
     buffers = {
         place: GlobalBuffer(array.astype(working_type(array.dtype.name)), place not in blank)
@@ -81,8 +83,8 @@ def run(code: Code, arguments: Sequence[Array], blank: Sequence[int], reads: Rea
         reads.where = f"in kernel {number}, " if len(code["kernels"]) > 1 else ""
         try:
             _launch(Steps(kernel, code["memories"], buffers), reads)
-        except Fault as fault:
-            raise Fault(f"{reads.where}{fault}") from None
+        except UndefinedBehaviour as fault:
+            raise UndefinedBehaviour(f"{reads.where}{fault}") from None
     with np.errstate(over="ignore"):
         return [
             buffers[place].values.astype(array.dtype).reshape(array.shape)
@@ -90,7 +92,7 @@ def run(code: Code, arguments: Sequence[Array], blank: Sequence[int], reads: Rea
         ]
 
 
-def _launch(steps: Steps, reads: Reads) -> None:
+def _launch(steps: Steps, reads: ReadPolicy) -> None:
     launch = steps.launch
     blocks = range(math.prod(launch.grid))
     most = min(_WAVE_THREADS // launch.threads, _WAVE_CELLS // max(1, steps.private_cells))

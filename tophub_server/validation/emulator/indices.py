@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tophub_server.validation.device_code import NotEmulated, Tree
-from tophub_server.validation.emulator.wave import ZERO, Lanes, Wave
+from tophub_server.validation.emulator.wave import ZERO, ThreadValues, Wave
 
 _REMEMBERED_BYTES = 48 << 20
 
@@ -54,7 +54,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Index(NamedTuple):
+class IndexExpression(NamedTuple):
     """An expression that, unlike TVM's, compares and hashes by its structure."""
 
     kind: str
@@ -65,27 +65,27 @@ class Index(NamedTuple):
     """Among threads."""
 
 
-def constant(value: int) -> Index:
-    return Index("Const", (value,))
+def constant(value: int) -> IndexExpression:
+    return IndexExpression("Const", (value,))
 
 
-def loop_variable(number: int) -> Index:
-    return Index("Loop", (number,), frozenset([number]))
+def loop_variable(number: int) -> IndexExpression:
+    return IndexExpression("Loop", (number,), frozenset([number]))
 
 
-def apply(kind: str, *operands: Index) -> Index:
+def apply(kind: str, *operands: IndexExpression) -> IndexExpression:
     loops = frozenset().union(*(operand.loops for operand in operands))
-    return Index(kind, operands, loops, any(operand.varies for operand in operands))
+    return IndexExpression(kind, operands, loops, any(operand.varies for operand in operands))
 
 
-def read(tree: Tree) -> Index:
+def read(tree: Tree) -> IndexExpression:
     kind = tree[0]
     if kind == "Const":
         return constant(tree[1])
     if kind == "Loop":
         return loop_variable(tree[1])
     if kind == "Coordinate":
-        return Index(kind, (tree[1],), varies=True)
+        return IndexExpression(kind, (tree[1],), varies=True)
     if kind == "Cast":
         return read(tree[2])
     if kind in ("Add", "Sub"):
@@ -96,14 +96,14 @@ def read(tree: Tree) -> Index:
     return apply(kind, *map(read, tree[1:]))
 
 
-def _terms(tree: Tree) -> tuple[list[Index], list[Index]]:
+def _terms(tree: Tree) -> tuple[list[IndexExpression], list[IndexExpression]]:
     """A sum's terms that all threads share; and the others, those of fewest loops first."""
     terms = _flatten(tree)
     varying = sorted((term for term in terms if term.varies), key=lambda term: len(term.loops))
     return [term for term in terms if not term.varies], varying
 
 
-def _flatten(tree: Tree) -> list[Index]:
+def _flatten(tree: Tree) -> list[IndexExpression]:
     match tree:
         case ["Add", left, right]:
             return _flatten(left) + _flatten(right)
@@ -114,7 +114,7 @@ def _flatten(tree: Tree) -> list[Index]:
     return [read(tree)]
 
 
-def _total(terms: list[Index]) -> Index:
+def _total(terms: list[IndexExpression]) -> IndexExpression:
     return reduce(lambda a, b: apply("Add", a, b), terms) if terms else constant(0)
 
 
@@ -122,15 +122,15 @@ class Indices:
     """Turns the indices of one kernel into functions of a wave."""
 
     def __init__(self) -> None:
-        self._remembered: dict[Index, Callable[[Wave], Lanes]] = {}
+        self._remembered: dict[IndexExpression, Callable[[Wave], ThreadValues]] = {}
 
-    def address(self, tree: Tree) -> tuple[Callable[[Wave], Lanes], Callable[[Wave], int]]:
+    def address(self, tree: Tree) -> tuple[Callable[[Wave], ThreadValues], Callable[[Wave], int]]:
         """Functions for each thread's own part of an address, and for the common part."""
         shared, varying = _terms(tree)
         base = self.lanes(_total(varying)) if varying else lambda _: ZERO
         return base, self._offset(shared)
 
-    def _offset(self, terms: list[Index]) -> Callable[[Wave], int]:
+    def _offset(self, terms: list[IndexExpression]) -> Callable[[Wave], int]:
         """Most terms are a number, or a multiple of a loop variable. Those need no call each."""
         start, strides, others = 0, [], []
         for term in terms:
@@ -154,13 +154,13 @@ class Indices:
 
         return offset
 
-    def lanes(self, index: Index) -> Callable[[Wave], Lanes]:
+    def lanes(self, index: IndexExpression) -> Callable[[Wave], ThreadValues]:
         """The function for any index. It computes each value once, as far as memory allows."""
         if index not in self._remembered:
             self._remembered[index] = _remembering(self._function(index), index.loops)
         return self._remembered[index]
 
-    def _function(self, index: Index) -> Callable[[Wave], Any]:
+    def _function(self, index: IndexExpression) -> Callable[[Wave], Any]:
         first = index.operands[0]
         if index.kind == "Const":
             return lambda _: first
@@ -175,21 +175,23 @@ class Indices:
             return lambda wave: combine(left(wave), right(wave))
         return lambda wave: combine(*(part(wave) for part in parts))
 
-    def _operand(self, operand: Index, parent: Index) -> Callable[[Wave], Any]:
+    def _operand(self, operand: IndexExpression, parent: IndexExpression) -> Callable[[Wave], Any]:
         if operand.varies and (operand.loops < parent.loops or not operand.loops):
             lanes = self.lanes(operand)
             return lambda wave: lanes(wave).array
         return self._function(operand)
 
 
-def _remembering(compute: Callable[[Wave], Any], loops: frozenset[int]) -> Callable[[Wave], Lanes]:
+def _remembering(
+    compute: Callable[[Wave], Any], loops: frozenset[int]
+) -> Callable[[Wave], ThreadValues]:
     values = operator.itemgetter(*loops) if loops else lambda _: None
 
-    def recall(wave: Wave) -> Lanes:
+    def recall(wave: Wave) -> ThreadValues:
         key = compute, values(wave.loops)
         lanes = wave.remembered.get(key)
         if lanes is None:
-            lanes = Lanes(np.atleast_2d(compute(wave)))
+            lanes = ThreadValues(np.atleast_2d(compute(wave)))
             if wave.remembered_bytes < _REMEMBERED_BYTES or not loops:
                 wave.remembered[key] = lanes
                 wave.remembered_bytes += max(lanes.array.nbytes, 512)

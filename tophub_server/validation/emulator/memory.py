@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tophub_server.validation.emulator.races import Access, SharedChecker
-from tophub_server.validation.emulator.wave import EVERYONE, Fault, Lanes, Wave
+from tophub_server.validation.emulator.wave import EVERYONE, ThreadValues, UndefinedBehaviour, Wave
 from tophub_server.validation.references import Array
 
 _NOBODY, _SEVERAL = -1, -2
@@ -31,7 +31,7 @@ class Memory:
     def __init__(self, wave: Wave, name: str, size: int) -> None:
         self.wave, self.name, self.size = wave, name, size
 
-    def _check_bounds(self, base: Lanes, offset: int, mask: Lanes, verb: str) -> None:
+    def _check_bounds(self, base: ThreadValues, offset: int, mask: ThreadValues, verb: str) -> None:
         if base.low + offset >= 0 and base.high + offset < self.size:
             return
         outside = ((base.array < -offset) | (base.array >= self.size - offset)) & mask.array
@@ -40,12 +40,12 @@ class Memory:
     def _blame(self, culprits: Array, base: Array | int, offset: int, verb: str, why: str) -> None:
         if culprits.any():
             who, cell = self.wave.first(culprits, base)
-            raise Fault(f"{who} {verb} {self.name}[{cell + offset}], {why}")
+            raise UndefinedBehaviour(f"{who} {verb} {self.name}[{cell + offset}], {why}")
 
     def _note_unwritten(self, culprits: Array, cells: Array | int, why: str) -> None:
         try:
             self._blame(culprits, cells, 0, "reads", why)
-        except Fault as fault:
+        except UndefinedBehaviour as fault:
             self.wave.reads.report(fault)
 
 
@@ -55,7 +55,7 @@ class GlobalBuffer:
     def __init__(self, array: Array, filled: bool) -> None:
         self.values = array.reshape(-1)
         self.written = None if filled else np.zeros(array.size, bool)
-        """`None` once every cell holds a value."""
+        """Which cells have been written, or `None` once all have."""
         self.owners: Array | None = None
         """While a kernel that writes this buffer runs: the one thread that has used each cell."""
 
@@ -75,10 +75,10 @@ class GlobalMemory(Memory):
         super().__init__(wave, name, buffer.values.size)
         self.buffer = buffer
         self.identities = wave.blocks * wave.launch.threads + wave.threads
-        self._settled: dict[tuple[Lanes, int], None] = {}
+        self._settled: dict[tuple[ThreadValues, int], None] = {}
         """Unguarded accesses to cells that their threads own and have written, as a sum's are."""
 
-    def load(self, base: Lanes, offset: int, mask: Lanes) -> Any:
+    def load(self, base: ThreadValues, offset: int, mask: ThreadValues) -> Any:
         buffer, cells = self.buffer, base.array + offset
         if (base, offset) not in self._settled:
             self._check_bounds(base, offset, mask, "reads")
@@ -89,7 +89,7 @@ class GlobalMemory(Memory):
                 self._note_unwritten(unwritten, cells, "which was never written")
         return buffer.values.take(cells, mode="clip")
 
-    def store(self, base: Lanes, offset: int, mask: Lanes, value: Any) -> None:
+    def store(self, base: ThreadValues, offset: int, mask: ThreadValues, value: Any) -> None:
         buffer, cells = self.buffer, base.array + offset
         if (base, offset) in self._settled:
             buffer.values[self._active(cells, mask)] = self._active(value, mask)
@@ -112,7 +112,7 @@ class GlobalMemory(Memory):
         elif mask is EVERYONE and len(self._settled) < _REMEMBERED_ACCESSES:
             self._settled[base, offset] = None
 
-    def _claim(self, owners: Array, cells: Array, mask: Lanes) -> Array:
+    def _claim(self, owners: Array, cells: Array, mask: ThreadValues) -> Array:
         """Take the cells that are free. Gives the threads whose cell is another's."""
         used, users = self._active(cells, mask), self._active(self.identities, mask)
         before = owners[used]
@@ -120,7 +120,7 @@ class GlobalMemory(Memory):
         others: Array = (owners.take(cells, mode="clip") != self.identities) & mask.array
         return others
 
-    def _active(self, values: Any, mask: Lanes) -> Array:
+    def _active(self, values: Any, mask: ThreadValues) -> Array:
         spread: Array = _spread(values, self.wave.shape)
         return spread if mask is EVERYONE else spread[np.broadcast_to(mask.array, spread.shape)]
 
@@ -134,12 +134,12 @@ class SharedMemory(Memory):
         self.checker = checker
         self.state = checker.untouched
         self.log: dict[Any, Access] = {}
-        self._loaded: dict[tuple[Lanes, int, Lanes], Array] = {}
+        self._loaded: dict[tuple[ThreadValues, int, ThreadValues], Array] = {}
         """Recent reads, since the last write or barrier. A tile reads each operand many times."""
         self._stored: list[tuple[Any, Any]] = []
         """The cells and the values of each write since the last barrier."""
 
-    def load(self, base: Lanes, offset: int, mask: Lanes) -> Any:
+    def load(self, base: ThreadValues, offset: int, mask: ThreadValues) -> Any:
         if (values := self._loaded.get((base, offset, mask))) is not None:
             return values
         self._note(base, offset, mask, writes=False)
@@ -153,7 +153,7 @@ class SharedMemory(Memory):
         self._loaded[base, offset, mask] = values
         return values
 
-    def store(self, base: Lanes, offset: int, mask: Lanes, value: Any) -> None:
+    def store(self, base: ThreadValues, offset: int, mask: ThreadValues, value: Any) -> None:
         self._note(base, offset, mask, writes=True)
         shape = self.wave.shape
         if base.same_in_every_block and mask.same_in_every_block:
@@ -170,7 +170,7 @@ class SharedMemory(Memory):
         self._loaded.clear()
         self._stored.append((cells, values))
 
-    def _note(self, base: Lanes, offset: int, mask: Lanes, *, writes: bool) -> None:
+    def _note(self, base: ThreadValues, offset: int, mask: ThreadValues, *, writes: bool) -> None:
         key = writes, base.key, offset, mask.key
         if key not in self.log:
             self._check_bounds(base, offset, mask, "writes" if writes else "reads")
@@ -200,9 +200,9 @@ class LocalMemory(Memory):
         super().__init__(wave, name, size)
         self._poison = poison(dtype)
         self.values: list[Any] = [self._poison] * size
-        self.written = [Lanes(~EVERYONE.array)] * size
+        self.written = [ThreadValues(~EVERYONE.array)] * size
 
-    def load(self, base: Lanes, offset: int, mask: Lanes) -> Any:
+    def load(self, base: ThreadValues, offset: int, mask: ThreadValues) -> Any:
         self._check_bounds(base, offset, mask, "reads")
         if base.low == base.high:
             return self._read(base.low + offset, mask)
@@ -211,7 +211,7 @@ class LocalMemory(Memory):
             value = np.where(threads.array, self._read(cell, threads), value)
         return value
 
-    def store(self, base: Lanes, offset: int, mask: Lanes, value: Any) -> None:
+    def store(self, base: ThreadValues, offset: int, mask: ThreadValues, value: Any) -> None:
         self._check_bounds(base, offset, mask, "writes")
         if base.low == base.high:
             self._write(base.low + offset, mask, value)
@@ -219,7 +219,7 @@ class LocalMemory(Memory):
         for cell, threads in _by_cell(base, offset, mask):
             self._write(cell, threads, value)
 
-    def _read(self, cell: int, mask: Lanes) -> Any:
+    def _read(self, cell: int, mask: ThreadValues) -> Any:
         written = self.written[cell]
         if written is not EVERYONE and written is not mask:
             unwritten = mask.array & ~written.array
@@ -228,7 +228,7 @@ class LocalMemory(Memory):
                 return np.where(unwritten, self._poison, self.values[cell])
         return self.values[cell]
 
-    def _write(self, cell: int, mask: Lanes, value: Any) -> None:
+    def _write(self, cell: int, mask: ThreadValues, value: Any) -> None:
         written = self.written[cell]
         if mask is EVERYONE or written is mask or not written.high:
             # No other thread has a value in this cell to keep.
@@ -236,10 +236,10 @@ class LocalMemory(Memory):
             return
         self.values[cell] = np.where(mask.array, value, self.values[cell])
         if written is not EVERYONE:
-            self.written[cell] = Lanes(written.array | mask.array)
+            self.written[cell] = ThreadValues(written.array | mask.array)
 
 
-def _by_cell(base: Lanes, offset: int, mask: Lanes) -> list[tuple[int, Lanes]]:
+def _by_cell(base: ThreadValues, offset: int, mask: ThreadValues) -> list[tuple[int, ThreadValues]]:
     """Each cell that is accessed, with the threads that access it."""
     groups = ((int(cell), (base.array == cell) & mask.array) for cell in np.unique(base.array))
-    return [(cell + offset, Lanes(threads)) for cell, threads in groups if threads.any()]
+    return [(cell + offset, ThreadValues(threads)) for cell, threads in groups if threads.any()]

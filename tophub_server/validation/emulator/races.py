@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tophub_server.validation.emulator.wave import Fault, Lanes, Wave
+from tophub_server.validation.emulator.wave import ThreadValues, UndefinedBehaviour, Wave
 from tophub_server.validation.references import Array
 
-Access = tuple[Lanes, int, Lanes, bool]
+Access = tuple[ThreadValues, int, ThreadValues, bool]
 """Base, offset, mask, and whether it writes."""
 
 _UNWRITTEN, _STALE, _FRESH = range(3)
@@ -21,11 +21,11 @@ _REMEMBERED_INTERVALS = 2048
 
 
 class State(NamedTuple):
-    ages: Lanes
+    ages: ThreadValues
     """A row for each cell, and a column for each block, or one for all."""
     consumed: bool
-    """It has been read since it was last written, so the next write begins a new fill."""
-    overlap: Fault | None = None
+    """Whether the memory was read since its last write, so that the next begins a new fill."""
+    overlap: UndefinedBehaviour | None = None
     """Two threads wrote one cell in the last interval: a fault unless they wrote one value."""
 
 
@@ -43,11 +43,13 @@ class SharedChecker:
 
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
-        self.untouched = State(Lanes(np.full((size, 1), _UNWRITTEN, np.int8)), consumed=False)
+        self.untouched = State(
+            ThreadValues(np.full((size, 1), _UNWRITTEN, np.int8)), consumed=False
+        )
         self._outcomes: dict[Any, State] = {}
 
     def advance(self, wave: Wave, state: State, log: Mapping[Any, Access]) -> State:
-        """The state after the accesses of `log`, whose keys identify them. Raises `Fault`."""
+        """The state after the accesses of `log`, whose keys identify them. A race raises."""
         key = state.ages.key, state.consumed, *log
         if key not in self._outcomes:
             if len(self._outcomes) >= _REMEMBERED_INTERVALS:
@@ -80,9 +82,9 @@ class SharedChecker:
             else:
                 self._check_age(wave, touch, ages[touch.cells, touch.columns])
             consumed = not touch.writes
-        return State(Lanes(ages), consumed, overlap)
+        return State(ThreadValues(ages), consumed, overlap)
 
-    def _race(self, wave: Wave, touch: _Touch, writers: Array) -> Fault | None:
+    def _race(self, wave: Wave, touch: _Touch, writers: Array) -> UndefinedBehaviour | None:
         racing = (writers != _NOBODY) & (writers != touch.threads)
         if not racing.any():
             return None
@@ -99,10 +101,10 @@ class SharedChecker:
         elif ages[at] == _STALE and wave.reads.strict:
             raise self._fault(wave, touch, at, "which is stale: the latest fill left it out")
 
-    def _fault(self, wave: Wave, touch: _Touch, at: int, why: str) -> Fault:
+    def _fault(self, wave: Wave, touch: _Touch, at: int, why: str) -> UndefinedBehaviour:
         who = wave.name(int(touch.threads[at]), int(touch.columns[at]))
         verb = "writes" if touch.writes else "reads"
-        return Fault(f"{who} {verb} {self.name}[{touch.cells[at]}], {why}")
+        return UndefinedBehaviour(f"{who} {verb} {self.name}[{touch.cells[at]}], {why}")
 
 
 def _touch(access: Access, shape: tuple[int, int]) -> _Touch:

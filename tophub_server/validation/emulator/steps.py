@@ -19,9 +19,15 @@ from tophub_server.validation.emulator.memory import (
     working_type,
 )
 from tophub_server.validation.emulator.races import SharedChecker
-from tophub_server.validation.emulator.wave import EVERYONE, Fault, Lanes, Wave, both
+from tophub_server.validation.emulator.wave import (
+    EVERYONE,
+    ThreadValues,
+    UndefinedBehaviour,
+    Wave,
+    both,
+)
 
-Step = Callable[[Wave, Lanes], Any]
+Step = Callable[[Wave, ThreadValues], Any]
 """Runs a statement, or evaluates an expression, for the threads of a mask."""
 
 
@@ -108,32 +114,32 @@ class Steps:
                 return self._barrier
         return _sequence([self._statement(part) for part in tree[1:]])
 
-    def _barrier(self, wave: Wave, mask: Lanes) -> None:
+    def _barrier(self, wave: Wave, mask: ThreadValues) -> None:
         if mask is not EVERYONE:
             absent = ~mask.array & mask.array.any(axis=0)
             if absent.any():
                 who, _ = wave.first(absent, 0)
-                raise Fault(f"{who} skips a barrier at which others of its block wait")
+                raise UndefinedBehaviour(f"{who} skips a barrier at which others of its block wait")
             raise NotEmulated("only some blocks reach a barrier")
         for place in self._shared:
             wave.memories[place].synchronize()
 
-    def _loop(self, number: int, extent: indices.Index, body: Step) -> Step:
+    def _loop(self, number: int, extent: indices.IndexExpression, body: Step) -> Step:
         count, variable = self._indices.lanes(extent), indices.loop_variable(number)
         if extent.varies:
             body = self._guarded(indices.apply("LT", variable, extent), body)
 
-        def loop(wave: Wave, mask: Lanes) -> None:
+        def loop(wave: Wave, mask: ThreadValues) -> None:
             for value in range(count(wave).high):
                 wave.loops[number] = value
                 body(wave, mask)
 
         return loop
 
-    def _guarded(self, condition: indices.Index, step: Step) -> Step:
+    def _guarded(self, condition: indices.IndexExpression, step: Step) -> Step:
         holds = self._indices.lanes(condition)
 
-        def guarded(wave: Wave, mask: Lanes) -> None:
+        def guarded(wave: Wave, mask: ThreadValues) -> None:
             if threads := both(mask, holds(wave)):
                 step(wave, threads)
 
@@ -146,7 +152,7 @@ class Steps:
         addresses = [self._indices.address(cell) for cell in cells]
         lanes = [self._value(value) for value in values]
 
-        def store(wave: Wave, mask: Lanes) -> None:
+        def store(wave: Wave, mask: ThreadValues) -> None:
             results = [lane(wave, mask) for lane in lanes]
             for (base, offset), result in zip(addresses, results, strict=True):
                 wave.memories[place].store(base(wave), offset(wave), mask, result)
@@ -186,14 +192,14 @@ class Steps:
         return lambda wave, _: index(wave).array
 
     def _reduction(
-        self, kind: str, tags: list[str], takes_part: indices.Index, value: Step
+        self, kind: str, tags: list[str], takes_part: indices.IndexExpression, value: Step
     ) -> Step:
         """Combine a value over the threads of a block that differ only in these coordinates."""
         combine, neutral = _REDUCTIONS[kind]
         axes = tuple("zyx".index(tag[-1]) for tag in tags)
         holds = self._indices.lanes(takes_part)
 
-        def reduction(wave: Wave, mask: Lanes) -> Any:
+        def reduction(wave: Wave, mask: ThreadValues) -> Any:
             if mask is not EVERYONE:
                 raise NotEmulated("only some threads reach a sum across threads")
             terms = value(wave, mask)
@@ -206,18 +212,18 @@ class Steps:
 
         return reduction
 
-    def _choice(self, condition: indices.Index, if_true: Tree, if_false: Tree) -> Step:
+    def _choice(self, condition: indices.IndexExpression, if_true: Tree, if_false: Tree) -> Step:
         """As in C, a thread evaluates only the side that it takes."""
         holds = self._indices.lanes(condition)
         first, second = self._value(if_true), self._value(if_false)
         second_reads = if_false[0] != "Const"
 
-        def choice(wave: Wave, mask: Lanes) -> Any:
+        def choice(wave: Wave, mask: ThreadValues) -> Any:
             truth = holds(wave)
             taking = both(mask, truth)
             if taking is None or taking is mask:
                 return (first if taking else second)(wave, mask)
-            others = both(mask, Lanes(~truth.array)) if second_reads else mask
+            others = both(mask, ThreadValues(~truth.array)) if second_reads else mask
             if others is None:
                 return first(wave, mask)
             return np.where(truth.array, first(wave, taking), second(wave, others))
@@ -226,7 +232,7 @@ class Steps:
 
 
 def _sequence(steps: list[Step]) -> Step:
-    def sequence(wave: Wave, mask: Lanes) -> None:
+    def sequence(wave: Wave, mask: ThreadValues) -> None:
         for step in steps:
             step(wave, mask)
 

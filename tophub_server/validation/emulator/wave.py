@@ -15,27 +15,27 @@ from tophub_server.core.targets.launches import Launch
 from tophub_server.validation.references import Array
 
 
-class Fault(Exception):
+class UndefinedBehaviour(Exception):
     """The kernel does something whose outcome on a GPU is undefined."""
 
 
 @dataclass
-class Reads:
+class ReadPolicy:
     """What follows from reading a cell that holds no current value."""
 
     strict: bool
-    """Each such read is a fault, a stale one too. That suits only kernels without a pipeline."""
+    """Whether a read of a stale or unwritten cell is a fault. That suits no pipelined kernel."""
     unwritten: str | None = None
-    """Otherwise: the first read of a cell that was never written."""
+    """If not strict, the first read of a cell that was never written."""
     where: str = ""
 
-    def report(self, fault: Fault) -> None:
+    def report(self, fault: UndefinedBehaviour) -> None:
         if self.strict:
             raise fault
         self.unwritten = self.unwritten or f"{self.where}{fault}"
 
 
-class Lanes:
+class ThreadValues:
     """An index or a condition for every thread of a wave."""
 
     def __init__(self, array: Array) -> None:
@@ -51,7 +51,7 @@ class Lanes:
 
     @cached_property
     def key(self) -> tuple[int, bytes]:
-        """Equal for equal contents."""
+        """A key that is equal for equal contents."""
         return len(self.array), self.array.tobytes()
 
     @property
@@ -59,21 +59,21 @@ class Lanes:
         return bool(self.array.shape[1] == 1)
 
 
-ZERO = Lanes(np.zeros((1, 1), np.intp))
-EVERYONE = Lanes(np.ones((1, 1), bool))
+ZERO = ThreadValues(np.zeros((1, 1), np.intp))
+EVERYONE = ThreadValues(np.ones((1, 1), bool))
 """The mask of a statement that no condition guards."""
 
 
-def both(mask: Lanes, condition: Lanes) -> Lanes | None:
+def both(mask: ThreadValues, condition: ThreadValues) -> ThreadValues | None:
     """The threads of `mask` for which `condition` holds, or `None` if there are none."""
     if condition.low:
         return mask
-    narrowed = condition if mask is EVERYONE else Lanes(mask.array & condition.array)
+    narrowed = condition if mask is EVERYONE else ThreadValues(mask.array & condition.array)
     return narrowed if narrowed.high else None
 
 
 class Wave:
-    def __init__(self, launch: Launch, blocks: range, reads: Reads) -> None:
+    def __init__(self, launch: Launch, blocks: range, reads: ReadPolicy) -> None:
         self.launch, self.reads = launch, reads
         self.shape = (launch.threads, len(blocks))
         self.threads = np.arange(launch.threads)[:, None]
@@ -81,7 +81,7 @@ class Wave:
         self.loops: dict[int, int] = {}
         """The value of each loop variable."""
         self.memories: dict[int, Any] = {}
-        self.remembered: dict[Any, Lanes] = {}
+        self.remembered: dict[Any, ThreadValues] = {}
         self.remembered_bytes = 0
 
     def coordinate(self, tag: str) -> Array:

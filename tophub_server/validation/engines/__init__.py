@@ -1,1 +1,1 @@
-"""One engine a back end. They are imported in validation children alone."""
+"""There is one engine for each back end. Only validation's children import them."""

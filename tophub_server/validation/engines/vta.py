@@ -13,12 +13,12 @@ from tophub_server.validation.case import Case
 from tophub_server.validation.compare import compare
 from tophub_server.validation.references import Array, convolve, multiply
 from tophub_server.vta import host
-from tophub_server.vta.faults import Fault, explain
-from tophub_server.vta.hardware import Hardware, from_config, from_model
-from tophub_server.vta.layer import TEMPLATES, Layer, Tiling
+from tophub_server.vta.faults import Violation, explain
+from tophub_server.vta.hardware import VtaHardware, from_config, from_model
+from tophub_server.vta.layer import TEMPLATES, VtaLayer, VtaTiling
 from tophub_server.vta.listing import listing
-from tophub_server.vta.lowering import Program, dram_map, epilogue, lower
-from tophub_server.vta.plan import Plan
+from tophub_server.vta.lowering import VtaProgram, dram_map, epilogue, lower
+from tophub_server.vta.plan import TilePlan
 from tophub_server.vta.rules import faults_on
 from tophub_server.vta.simulator import simulate
 
@@ -36,12 +36,12 @@ def validate(case: Case) -> Verdict:
     except BadInput as error:
         return Verdict("unsupported", None, str(error))
     if hardware.assumed:
-        note = f"the model {case.target.model} describes no hardware, so TVM's default was assumed"
+        note = f"-model={case.target.model} describes no hardware, so TVM's default was assumed"
         verdict = replace(verdict, reason=f"{verdict.reason}; {note}")
     return replace(verdict, device=f"VTA {hardware.name}")
 
 
-def run(program: Program, layer: Layer, seed: int = 0) -> Verdict:
+def run(program: VtaProgram, layer: VtaLayer, seed: int = 0) -> Verdict:
     """Simulate a program on seeded operands, and compare its output with NumPy's."""
     hardware = program.isa.hardware
     data, kernel = operands(layer, hardware, seed)
@@ -65,13 +65,13 @@ def run(program: Program, layer: Layer, seed: int = 0) -> Verdict:
     return Verdict("correct", "simulated", reason, metrics)
 
 
-def _judge(case: Case, hardware: Hardware) -> Verdict:
+def _judge(case: Case, hardware: VtaHardware) -> Verdict:
     faults = faults_on(hardware, case.signature, case.record.config)
     if refusals := [fault for fault in faults if fault.effect == "refused"]:
         return _refused(refusals, hardware)
 
-    layer = Layer.of(case.signature)
-    plan = Plan(layer, Tiling.of(case.record.config, layer), hardware)
+    layer = VtaLayer.of(case.signature)
+    plan = TilePlan(layer, VtaTiling.of(case.record.config, layer), hardware)
     _check_limits(plan)
     program = lower(plan)
     verdict = run(program, layer, case.options.seed)
@@ -84,17 +84,17 @@ def _judge(case: Case, hardware: Hardware) -> Verdict:
     return verdict
 
 
-def _refused(faults: list[Fault], hardware: Hardware) -> Verdict:
+def _refused(faults: list[Violation], hardware: VtaHardware) -> Verdict:
     # A verdict of ours stops a record from being served, so it must not rest on a guess.
     sure = [fault for fault in faults if not (hardware.assumed and fault.depends_on_hardware)]
     if not sure:
-        reason = f"name the hardware in the model or a vta_config.json: {faults[0].message}"
+        reason = f"name the hardware in -model or a vta_config.json: {faults[0].message}"
         return Verdict("unsupported", None, reason)
     rules = {"rules": [fault.rule for fault in sure]}
     return Verdict("illegal", "static", explain(sure), rules)
 
 
-def _check_limits(plan: Plan) -> None:
+def _check_limits(plan: TilePlan) -> None:
     hardware = plan.hardware
     if {hardware.inp_bits, hardware.wgt_bits} - {8, 16} or hardware.acc_bits != 32:
         raise BadInput("the simulator takes operands of 8 or 16 bits, and sums of 32")
@@ -106,8 +106,8 @@ def _check_limits(plan: Plan) -> None:
             raise BadInput(f"it needs {amount:,} {what}, and the simulator stops at {limit:,}")
 
 
-def operands(layer: Layer, hardware: Hardware, seed: int) -> tuple[Array, Array]:
-    """Sized so that the sums fill the output's range, since clipping would hide an error."""
+def operands(layer: VtaLayer, hardware: VtaHardware, seed: int) -> tuple[Array, Array]:
+    """Operands whose sums just fill the output's range, since clipping would hide an error."""
     shift, ceiling = epilogue(hardware)
     terms = layer.inputs * layer.taps * hardware.block
     if layer.conv and layer.conv.transposed:
@@ -124,7 +124,7 @@ def operands(layer: Layer, hardware: Hardware, seed: int) -> tuple[Array, Array]
     return draw(layer.data.shape, layer.data.dtype), draw(layer.kernel.shape, layer.kernel.dtype)
 
 
-def expected(layer: Layer, hardware: Hardware, data: Array, kernel: Array) -> Array:
+def expected(layer: VtaLayer, hardware: VtaHardware, data: Array, kernel: Array) -> Array:
     """The packed output, after the tuning task's epilogue."""
     data, kernel = _unpack(data), _unpack(kernel)
     if layer.conv is None:

@@ -14,7 +14,12 @@ from tophub_server.execution.guards import Argument
 from tophub_server.execution.protocol import Refusal, running, summary
 from tophub_server.validation.failures import RecordFailed, Unsupported
 from tophub_server.validation.user_tvm import replay
-from tophub_server.validation.user_tvm.programs import Program, Task, device_code, imports_c
+from tophub_server.validation.user_tvm.programs import (
+    LoweredTemplate,
+    TemplateTask,
+    device_code,
+    imports_c,
+)
 
 _SUBEXPRESSIONS = "tir.CommonSubexprElimTIR"
 _LAUNCH_ERRORS = (
@@ -61,12 +66,12 @@ class Bench:
             "host": environment.target_host,
         }
 
-    def run(self, task: Any, place: Any, folder: str, listing: bool) -> dict[str, Any]:
+    def run(self, task: Any, site: Any, folder: str, listing: bool) -> dict[str, Any]:
         """Run the program that a model would contain, and save its output."""
-        program, module = self.build(Task(**task), _target(place), tuning=False)
+        program, module = self.build(TemplateTask(**task), _target(site), tuning=False)
         metrics: dict[str, Any] = {"listing": str(program.module)} if listing else {}
         try:
-            metrics.update(self._execute(module, program, place, Path(folder)))
+            metrics.update(self._execute(module, program, site, Path(folder)))
         except Refusal as refusal:
             refusal.fields.setdefault("metrics", {}).update(metrics)
             raise
@@ -77,7 +82,7 @@ class Bench:
         own = tvm.target.Target(target)
         # Naming common parts of indices changes no value, and takes seconds in unrolled code.
         with tvm.transform.PassContext(disabled_pass={_SUBEXPRESSIONS}):
-            program = Task(**task).lower(own)
+            program = TemplateTask(**task).lower(own)
             code = device_code(program.module, own)
         return {
             "code": code,
@@ -95,38 +100,38 @@ class Bench:
             module = replay.lowered(replay.load(workload), trace)
             return {"code": device_code(module, own), "listing": str(module)}
 
-    def replay(self, workload: Any, trace: Any, place: Any, folder: str) -> dict[str, Any]:
+    def replay(self, workload: Any, trace: Any, site: Any, folder: str) -> dict[str, Any]:
         """Run a function on a CPU, with or without a trace, on the arrays of `arguments.npz`."""
-        with _target(place), tvm.transform.PassContext(disabled_pass={_SUBEXPRESSIONS}):
+        with _target(site), tvm.transform.PassContext(disabled_pass={_SUBEXPRESSIONS}):
             lowered = replay.lowered(replay.load(workload), trace)
-            built = tvm.build(lowered, target=_target(place))
-        device, path = TvmDevice(place["rpc"]), Path(folder, "arguments.npz")
+            built = tvm.build(lowered, target=_target(site))
+        device, path = TvmDevice(site["rpc"]), Path(folder, "arguments.npz")
         module = device.load(built)
         with np.load(path) as arrays:
             arguments = [Argument(name, arrays[name], device, writable=True) for name in arrays]
-        np.savez(path, *self._call(module, arguments, device, place["evidence"] if trace else None))
+        np.savez(path, *self._call(module, arguments, device, site["evidence"] if trace else None))
         seconds = device.seconds(module, "kernel", [argument.tensor for argument in arguments])
         return {"time_s": seconds, "listing": str(lowered)}
 
-    def run_unscheduled(self, task: Any, place: Any, folder: str) -> dict[str, Any]:
+    def run_unscheduled(self, task: Any, site: Any, folder: str) -> dict[str, Any]:
         """Run the template's computation with no schedule, on a CPU, and save its output."""
-        program = Task(**task).lower_unscheduled(_target(place))
-        device = TvmDevice(place["rpc"])
-        module = device.load(self._compile(program, _target(place)))
+        program = TemplateTask(**task).lower_unscheduled(_target(site))
+        device = TvmDevice(site["rpc"])
+        module = device.load(self._compile(program, _target(site)))
         arguments = _arguments(program, device, Path(folder))
         seconds = device.seconds(module, "kernel", [argument.tensor for argument in arguments])
         np.save(Path(folder, "unscheduled.npy"), arguments[-1].inspect()[0])
         return {"unscheduled_time_s": seconds}
 
-    def time(self, task: Any, place: Any) -> dict[str, Any]:
+    def time(self, task: Any, site: Any) -> dict[str, Any]:
         """Time the program that AutoTVM timed."""
-        program, module = self.build(Task(**task), _target(place), tuning=True)
-        device = TvmDevice(place["rpc"], place["kind"])
+        program, module = self.build(TemplateTask(**task), _target(site), tuning=True)
+        device = TvmDevice(site["rpc"], site["kind"])
         tensors = (*program.inputs, program.output)
         ones = [device.tensor(np.ones(_shape(tensor), str(tensor.dtype))) for tensor in tensors]
         return {"time_s": device.seconds(device.load(module), "kernel", ones)}
 
-    def build(self, task: Task, target: Any, tuning: bool) -> tuple[Program, Any]:
+    def build(self, task: TemplateTask, target: Any, tuning: bool) -> tuple[LoweredTemplate, Any]:
         cause = ""
         for passes in _pass_contexts(task):
             with passes:
@@ -142,7 +147,7 @@ class Bench:
                     cause = summary(error)
         raise Unsupported(f"{task.name} lowers, but this TVM cannot compile it: {cause}")
 
-    def _compile(self, program: Program, target: Any) -> Any:
+    def _compile(self, program: LoweredTemplate, target: Any) -> Any:
         """Most templates give the same program whether or not they are being tuned."""
         if self._last_build:
             last_target, lowered, module = self._last_build
@@ -152,11 +157,13 @@ class Bench:
         self._last_build = str(target), program.module, module
         return module
 
-    def _execute(self, module: Any, program: Program, place: Any, folder: Path) -> dict[str, Any]:
-        device = TvmDevice(place["rpc"], place["kind"])
+    def _execute(
+        self, module: Any, program: LoweredTemplate, site: Any, folder: Path
+    ) -> dict[str, Any]:
+        device = TvmDevice(site["rpc"], site["kind"])
         counters = _start_vta(device) if device.kind == "ext_dev" else None
         arguments = _arguments(program, device, folder)
-        *_, output = self._call(device.load(module), arguments, device, place["evidence"])
+        *_, output = self._call(device.load(module), arguments, device, site["evidence"])
         np.save(folder / "output.npy", output)
         return json.loads(counters()) if counters else {}
 
@@ -178,13 +185,13 @@ class Bench:
         return [contents for contents, _ in inspected]
 
 
-def _target(place: Any) -> Any:
-    if place["host"]:
-        return tvm.target.Target(place["target"], place["host"])
-    return tvm.target.Target(place["target"])
+def _target(site: Any) -> Any:
+    if site["host"]:
+        return tvm.target.Target(site["target"], site["host"])
+    return tvm.target.Target(site["target"])
 
 
-def _pass_contexts(task: Task) -> Iterator[Any]:
+def _pass_contexts(task: TemplateTask) -> Iterator[Any]:
     """The settings to build under, in the order to try them."""
     if task.is_vta:
         import vta
@@ -214,7 +221,7 @@ def _shape(tensor: Any) -> list[int]:
     return [int(extent) for extent in tensor.shape]
 
 
-def _arguments(program: Program, device: TvmDevice, folder: Path) -> list[Argument]:
+def _arguments(program: LoweredTemplate, device: TvmDevice, folder: Path) -> list[Argument]:
     inputs = {name: np.load(folder / f"{name}.npy") for name in program.input_names}
     dtype = np.dtype(str(program.output.dtype))
     # A cell that is never written keeps a value that no reference has: NaN, or -1.

@@ -15,10 +15,10 @@ from tophub_server.validation.device_code import Code, NotEmulated, Writer
 from tophub_server.validation.failures import RecordFailed, Unsupported
 
 
-class Program(NamedTuple):
+class LoweredTemplate(NamedTuple):
     schedule: Any
     module: Any
-    """Lowered. Its one function takes the inputs, then the output."""
+    """The lowered module, whose one function takes the inputs and then the output."""
     inputs: list[Any]
     output: Any
 
@@ -32,8 +32,8 @@ class Program(NamedTuple):
             return tvm.build(self.schedule, [*self.inputs, self.output], target, name="kernel")
 
 
-class Task:
-    """One record. A tensor is named by its place among the key's tensors: `input0`, `input1`."""
+class TemplateTask:
+    """A template with one record's key and knobs. Its tensors are `input0`, `input1`, …"""
 
     def __init__(self, key: list[Any], knobs: list[Any] | None, own_target: str) -> None:
         """Without `knobs`, the template takes TVM's default config."""
@@ -44,14 +44,14 @@ class Task:
         if self.name not in TASK_TABLE:
             raise Unsupported(f"TVM {tvm.__version__} has no template {self.name}")
 
-    def lower(self, target: Any, tuning: bool = False) -> Program:
-        """With `tuning`, the program that AutoTVM timed, which takes its weights ready packed."""
+    def lower(self, target: Any, tuning: bool = False) -> LoweredTemplate:
+        """Lower it. With `tuning` it takes its weights ready packed, as when AutoTVM timed it."""
         try:
             return self._lower(target, self._config(), tuning)
         except Exception as error:
             raise self._blame(error) from None
 
-    def lower_unscheduled(self, target: Any) -> Program:
+    def lower_unscheduled(self, target: Any) -> LoweredTemplate:
         with target, autotvm.task.ApplyConfig(self._config()):
             output = self._compute()
             return _lowered(te.create_schedule(output.op), output)
@@ -71,7 +71,7 @@ class Task:
         output = TASK_TABLE[self.name].fcompute(*arguments)
         return _requantized(output) if self.is_vta else output
 
-    def _lower(self, target: Any, config: Any, tuning: bool = False) -> Program:
+    def _lower(self, target: Any, config: Any, tuning: bool = False) -> LoweredTemplate:
         with target, autotvm.task.ApplyConfig(config), _tuning(tuning):
             output = self._compute()
             return _lowered(TASK_TABLE[self.name].fschedule([output]), output)
@@ -121,10 +121,10 @@ def imports_c(module: Any) -> bool:
     return "pragma_import_c" in str(module)
 
 
-def _lowered(schedule: Any, output: Any) -> Program:
+def _lowered(schedule: Any, output: Any) -> LoweredTemplate:
     inputs = sorted(_placeholders(output, set()), key=lambda tensor: str(tensor.op.name))
     module = tvm.lower(schedule, [*inputs, output], name="kernel")
-    return Program(schedule, module, inputs, output)
+    return LoweredTemplate(schedule, module, inputs, output)
 
 
 def _placeholders(tensor: Any, seen: set[Any]) -> Iterator[Any]:

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from tophub_server.vta.isa import HEAD, TOKENS, TRANSFER, Array, InstructionSet, Opcode, Stream
-from tophub_server.vta.simulator.machine import Machine
+from tophub_server.vta.simulator.machine import Chip
 from tophub_server.vta.simulator.steps import COUNTERS, Step, Trap
-from tophub_server.vta.simulator.tokens import Tokens
+from tophub_server.vta.simulator.tokens import DependencyTokens
 
-__all__ = ["Run", "Trap", "simulate"]
+__all__ = ["Simulation", "Trap", "simulate"]
 
 # Instructions become Python integers this many at a time.
 _CHUNK = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Simulation:
     counters: dict[str, int]
     """The reference simulator's, over the instructions that were executed."""
     trap: Trap | None
@@ -24,24 +24,24 @@ class Run:
     """True with a trap too, if every instruction ran but another timing could change the result."""
 
 
-def simulate(isa: InstructionSet, stream: Stream, dram: Array, seed: int = 0) -> Run:
+def simulate(isa: InstructionSet, stream: Stream, dram: Array, seed: int = 0) -> Simulation:
     """Run `stream` on `dram`, an array of bytes that it changes in place."""
-    executor = _Executor(Machine(isa, dram, seed))
+    executor = _Executor(Chip(isa, dram, seed))
     try:
-        tokens = Tokens(stream)
+        tokens = DependencyTokens(stream)
         order = tokens.order()
         executor.run(stream, order)
     except Trap as trap:
-        return Run(executor.counters(), trap, finished=False)
+        return Simulation(executor.counters(), trap, finished=False)
     step_of = np.empty(len(stream), np.int64)
     step_of[order] = executor.trace
-    return Run(executor.counters(), tokens.audit(executor.steps, step_of), finished=True)
+    return Simulation(executor.counters(), tokens.audit(executor.steps, step_of), finished=True)
 
 
 class _Executor:
     """Instructions that differ only in tokens and DRAM address share one compiled step."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Chip) -> None:
         self._machine = machine
         self._known: dict[tuple[int, int], int] = {}
         self.steps: list[Step] = []

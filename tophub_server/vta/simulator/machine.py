@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tophub_server.vta.isa import AluOp, Array, InstructionSet, Memory, Opcode
-from tophub_server.vta.simulator.products import Product, factorise
+from tophub_server.vta.isa import AluOp, Array, InstructionSet, MemoryType, Opcode
+from tophub_server.vta.simulator.products import BatchedGemm, factorise
 from tophub_server.vta.simulator.steps import BUFFER_NAMES, Step, Trap
 
 Fields = dict[str, int]
@@ -33,7 +33,7 @@ _ALU: dict[int, Callable[[Array, Any], Array]] = {
 }
 
 
-class Machine:
+class Chip:
     """Buffers start full of noise, as a real chip's hold whatever ran last.
 
     Inputs and weights are read from DRAM at their true width, and then held as float32 for BLAS.
@@ -50,19 +50,19 @@ class Machine:
 
         self._acc_type = np.dtype(f"<i{hardware.acc_bits // 8}")
         self._buffers = {
-            Memory.UOP: np.zeros((hardware.uop_depth, 1, 1), np.uint64),
-            Memory.INP: noise(hardware.inp_depth, hardware.batch, "float32"),
-            Memory.WGT: noise(hardware.wgt_depth, hardware.block, "float32"),
-            Memory.ACC: noise(hardware.acc_depth, hardware.batch, self._acc_type),
+            MemoryType.UOP: np.zeros((hardware.uop_depth, 1, 1), np.uint64),
+            MemoryType.INP: noise(hardware.inp_depth, hardware.batch, "float32"),
+            MemoryType.WGT: noise(hardware.wgt_depth, hardware.block, "float32"),
+            MemoryType.ACC: noise(hardware.acc_depth, hardware.batch, self._acc_type),
         }
         self._out_type = f"<i{hardware.inp_bits // 8}"
         # For each kind of load: its buffer, the type in DRAM, and its counter.
-        self._loads: dict[int, tuple[Memory, DTypeLike, str]] = {
-            Memory.UOP: (Memory.UOP, "<u4", "uop_load_nbytes"),
-            Memory.INP: (Memory.INP, self._out_type, "inp_load_nbytes"),
-            Memory.WGT: (Memory.WGT, f"<i{hardware.wgt_bits // 8}", "wgt_load_nbytes"),
-            Memory.ACC: (Memory.ACC, self._acc_type, "acc_load_nbytes"),
-            Memory.ACC_8BIT: (Memory.ACC, "<i1", "acc_load_nbytes"),
+        self._loads: dict[int, tuple[MemoryType, DTypeLike, str]] = {
+            MemoryType.UOP: (MemoryType.UOP, "<u4", "uop_load_nbytes"),
+            MemoryType.INP: (MemoryType.INP, self._out_type, "inp_load_nbytes"),
+            MemoryType.WGT: (MemoryType.WGT, f"<i{hardware.wgt_bits // 8}", "wgt_load_nbytes"),
+            MemoryType.ACC: (MemoryType.ACC, self._acc_type, "acc_load_nbytes"),
+            MemoryType.ACC_8BIT: (MemoryType.ACC, "<i1", "acc_load_nbytes"),
         }
 
     def compile(self, low: int, high: int) -> Step:
@@ -92,7 +92,7 @@ class Machine:
             memory, fields["sram_base"], bottom + fields["y_pad_1"], right + fields["x_pad_1"]
         )
         inside = region[top:bottom, left:right]
-        if memory == Memory.WGT:
+        if memory == MemoryType.WGT:
             # Held input-major, so that successive entries stack into one matrix.
             inside = inside.swapaxes(-1, -2)
         padded = inside.size < region.size
@@ -106,15 +106,15 @@ class Machine:
                 region.fill(0)
             inside[...] = blocks[address]
 
-        counted = self._acc_type if memory == Memory.ACC else dtype
+        counted = self._acc_type if memory == MemoryType.ACC else dtype
         return Step(execute, counter, inside.size * np.dtype(counted).itemsize, {memory: entries})
 
     def _store(self, fields: Fields) -> Step:
         pads = any(value for name, value in fields.items() if "_pad_" in name)
-        if fields["memory"] != Memory.OUT or pads:
+        if fields["memory"] != MemoryType.OUT or pads:
             raise Trap("bad_instruction", "stores with padding, or from no output buffer")
         entries, region = self._region(
-            Memory.ACC, fields["sram_base"], fields["y_size"], fields["x_size"]
+            MemoryType.ACC, fields["sram_base"], fields["y_size"], fields["x_size"]
         )
         blocks = self._dram_blocks(region.shape, fields["x_stride"], self._out_type)
 
@@ -124,31 +124,35 @@ class Machine:
             blocks[address] = region  # Keeps the low bits.
 
         amount = region.size * blocks.itemsize
-        return Step(execute, "out_store_nbytes", amount, {Memory.ACC: entries})
+        return Step(execute, "out_store_nbytes", amount, {MemoryType.ACC: entries})
 
     def _reset(self, fields: Fields) -> Step:
-        dst, entries = self._operand(fields, "dst", Memory.ACC)
-        acc, chosen = self._buffers[Memory.ACC], np.unique(dst)
+        dst, entries = self._operand(fields, "dst", MemoryType.ACC)
+        acc, chosen = self._buffers[MemoryType.ACC], np.unique(dst)
 
         def execute(_: int) -> None:
             acc[chosen] = 0
 
-        return Step(execute, touches={Memory.ACC: entries})
+        return Step(execute, touches={MemoryType.ACC: entries})
 
     def _gemm(self, fields: Fields) -> Step:
-        dst, acc_entries = self._operand(fields, "dst", Memory.ACC)
-        src, inp_entries = self._operand(fields, "src", Memory.INP)
-        wgt, wgt_entries = self._operand(fields, "wgt", Memory.WGT)
+        dst, acc_entries = self._operand(fields, "dst", MemoryType.ACC)
+        src, inp_entries = self._operand(fields, "src", MemoryType.INP)
+        wgt, wgt_entries = self._operand(fields, "wgt", MemoryType.WGT)
         parts = [self._multiplier(product) for product in factorise(dst, src, wgt)]
 
         def execute(_: int) -> None:
             for multiply in parts:
                 multiply()
 
-        touches = {Memory.ACC: acc_entries, Memory.INP: inp_entries, Memory.WGT: wgt_entries}
+        touches = {
+            MemoryType.ACC: acc_entries,
+            MemoryType.INP: inp_entries,
+            MemoryType.WGT: wgt_entries,
+        }
         return Step(execute, "gemm_counter", len(dst), touches)
 
-    def _multiplier(self, product: Product) -> Callable[[], None]:
+    def _multiplier(self, product: BatchedGemm) -> Callable[[], None]:
         hardware, acc_type = self._hardware, self._acc_type
         batch, block = hardware.batch, hardware.block
         length = product.src.shape[1] * block
@@ -156,13 +160,17 @@ class Machine:
 
         # An input or accumulator entry is `batch` matrix rows.
         lanes = np.arange(batch)
-        inp, acc = (self._buffers[name].reshape(-1, block) for name in (Memory.INP, Memory.ACC))
+        inp, acc = (
+            self._buffers[name].reshape(-1, block) for name in (MemoryType.INP, MemoryType.ACC)
+        )
         src = product.src[:, None, :] * batch + lanes[:, None]
         dst = (product.dst[:, :, None] * batch + lanes).reshape(len(product.dst), -1)
 
         def multiply() -> None:
             left = inp.take(src, axis=0).reshape(-1, length)
-            right = self._buffers[Memory.WGT].take(product.wgt, axis=0).reshape(-1, length, block)
+            right = (
+                self._buffers[MemoryType.WGT].take(product.wgt, axis=0).reshape(-1, length, block)
+            )
             sums = left @ right if exact else np.matmul(left, right, dtype=float).astype(np.int64)
             acc[dst] += sums.astype(acc_type)
 
@@ -171,10 +179,10 @@ class Machine:
     def _alu(self, fields: Fields) -> Step:
         if fields["alu_op"] not in _ALU:
             raise Trap("bad_instruction", f"has the unknown ALU operation {fields['alu_op']}")
-        operation, acc = _ALU[fields["alu_op"]], self._buffers[Memory.ACC]
+        operation, acc = _ALU[fields["alu_op"]], self._buffers[MemoryType.ACC]
         immediate = acc.dtype.type(fields["imm"]) if fields["use_imm"] else None
-        dst, written = self._operand(fields, "dst", Memory.ACC)
-        src, read = self._operand(fields, "dst" if fields["use_imm"] else "src", Memory.ACC)
+        dst, written = self._operand(fields, "dst", MemoryType.ACC)
+        src, read = self._operand(fields, "dst" if fields["use_imm"] else "src", MemoryType.ACC)
         # An iteration that needs the result of another must run after it.
         independent = len(np.unique(dst)) == len(dst) and not np.isin(src[src != dst], dst).any()
         pairs = [(dst, src)] if independent else list(zip(dst, src, strict=True))
@@ -185,12 +193,12 @@ class Machine:
                 acc[target] = operation(acc[target], operand)
 
         entries = range(min(written.start, read.start), max(written.stop, read.stop))
-        return Step(execute, "alu_counter", len(dst), {Memory.ACC: entries})
+        return Step(execute, "alu_counter", len(dst), {MemoryType.ACC: entries})
 
-    def _operand(self, fields: Fields, name: str, memory: Memory) -> tuple[Array, range]:
+    def _operand(self, fields: Fields, name: str, memory: MemoryType) -> tuple[Array, range]:
         """The entry that each iteration of an instruction's loops uses, and their range."""
         begin, end = fields["uop_begin"], fields["uop_end"]
-        _, uops = self._region(Memory.UOP, begin, 1, end - begin)
+        _, uops = self._region(MemoryType.UOP, begin, 1, end - begin)
         bases = self._isa.uop.read(uops.reshape(-1, 1), name)
         if name == "dst":
             _check_pipeline(bases, begin)
@@ -200,12 +208,14 @@ class Machine:
         self._check_range(memory, entries)
         return (outer[:, None, None] + inner[:, None] + bases).ravel(), entries
 
-    def _region(self, memory: Memory, base: int, rows: int, columns: int) -> tuple[range, Array]:
+    def _region(
+        self, memory: MemoryType, base: int, rows: int, columns: int
+    ) -> tuple[range, Array]:
         entries, buffer = range(base, base + rows * columns), self._buffers[memory]
         self._check_range(memory, entries)
         return entries, buffer[base : entries.stop].reshape(rows, columns, *buffer.shape[1:])
 
-    def _check_range(self, memory: Memory, entries: range) -> None:
+    def _check_range(self, memory: MemoryType, entries: range) -> None:
         if entries.stop > (depth := len(self._buffers[memory])):
             buffer = BUFFER_NAMES[memory]
             raise Trap("overflow", f"reaches {buffer} entry {entries.stop - 1:,} of {depth:,}")

@@ -12,7 +12,7 @@ import numpy as np
 from tophub_server.vta.isa import Array
 
 
-class Product(NamedTuple):
+class BatchedGemm(NamedTuple):
     """`acc[dst[o, p]] += inp[src[p, r]] × wgt[wgt[o, r]]`, summed over r. No `dst` repeats."""
 
     dst: Array
@@ -20,7 +20,7 @@ class Product(NamedTuple):
     wgt: Array
 
 
-def factorise(dst: Array, src: Array, wgt: Array) -> list[Product]:
+def factorise(dst: Array, src: Array, wgt: Array) -> list[BatchedGemm]:
     """Cover the iterations `acc[dst[i]] += inp[src[i]] × wgt[wgt[i]]`, whatever their pattern."""
     order = np.argsort(dst, kind="stable")
     dst, src, wgt = dst[order], src[order], wgt[order]
@@ -37,7 +37,7 @@ def factorise(dst: Array, src: Array, wgt: Array) -> list[Product]:
         by_inputs[tuple(src[terms].tobytes() for terms in sums)].append(sums)
 
     return [
-        Product(
+        BatchedGemm(
             dst=dst[[[terms.start for terms in sums] for sums in stack]],
             src=np.array([src[terms] for terms in stack[0]]),
             wgt=np.array([wgt[sums[0]] for sums in stack]),

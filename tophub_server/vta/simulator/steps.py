@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tophub_server.vta.isa import Memory
+from tophub_server.vta.isa import MemoryType
 
 TrapKind = Literal["overflow", "hazard", "deadlock", "unordered", "stray_token", "bad_instruction"]
 
@@ -18,10 +18,10 @@ COUNTERS = (
     "alu_counter",
 )
 BUFFER_NAMES = {
-    Memory.UOP: "micro-op",
-    Memory.INP: "input",
-    Memory.WGT: "weight",
-    Memory.ACC: "accumulator",
+    MemoryType.UOP: "micro-op",
+    MemoryType.INP: "input",
+    MemoryType.WGT: "weight",
+    MemoryType.ACC: "accumulator",
 }
 
 
@@ -37,5 +37,5 @@ class Step:
     """Takes the instruction's DRAM address, if it has one."""
     counter: str | None = None
     amount: int = 0
-    touches: Mapping[Memory, range] = field(default_factory=dict)
-    """From the first to the last entry that it reads or writes in each buffer."""
+    touches: Mapping[MemoryType, range] = field(default_factory=dict)
+    """The range of entries that an instruction reads or writes in each buffer."""

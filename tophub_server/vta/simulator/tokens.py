@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tophub_server.vta.isa import HEAD, Array, Memory, Opcode, Queue, Stream, queues
+from tophub_server.vta.isa import HEAD, Array, MemoryType, Opcode, Stream, Unit, queues
 from tophub_server.vta.simulator.steps import BUFFER_NAMES, Step, Trap
 
 # The buffers that two queues share. One of the two always writes.
 _SHARED = (
-    (Memory.INP, Queue.LOAD, Queue.COMPUTE),
-    (Memory.WGT, Queue.LOAD, Queue.COMPUTE),
-    (Memory.ACC, Queue.COMPUTE, Queue.STORE),
+    (MemoryType.INP, Unit.LOAD, Unit.COMPUTE),
+    (MemoryType.WGT, Unit.LOAD, Unit.COMPUTE),
+    (MemoryType.ACC, Unit.COMPUTE, Unit.STORE),
 )
 _NOTHING = -1
 
@@ -28,20 +28,20 @@ class _Channel(NamedTuple):
     pops: Array
 
 
-class Tokens:
+class DependencyTokens:
     def __init__(self, stream: Stream) -> None:
         self._queue = queues(stream)
         self._finishes = np.flatnonzero(HEAD.read(stream, "opcode") == Opcode.FINISH)
 
-        def flagged(queue: Queue, flag: str) -> Array:
+        def flagged(queue: Unit, flag: str) -> Array:
             return np.flatnonzero((self._queue == queue) & (HEAD.read(stream, flag) == 1))
 
-        for queue, side in ((Queue.LOAD, "prev"), (Queue.STORE, "next")):
+        for queue, side in ((Unit.LOAD, "prev"), (Unit.STORE, "next")):
             if len(found := np.r_[flagged(queue, f"pop_{side}"), flagged(queue, f"push_{side}")]):
                 raise Trap("bad_instruction", f"instruction {found[0]:,} signals to no queue")
 
-        self._channels: dict[tuple[Queue, Queue], _Channel] = {}
-        for early, late in ((Queue.LOAD, Queue.COMPUTE), (Queue.COMPUTE, Queue.STORE)):
+        self._channels: dict[tuple[Unit, Unit], _Channel] = {}
+        for early, late in ((Unit.LOAD, Unit.COMPUTE), (Unit.COMPUTE, Unit.STORE)):
             forward = _Channel(flagged(early, "push_next"), flagged(late, "pop_prev"))
             backward = _Channel(flagged(late, "push_prev"), flagged(early, "pop_next"))
             self._channels |= {(early, late): forward, (late, early): backward}
@@ -70,8 +70,8 @@ class Tokens:
                     f"no token orders instructions {min(race):,} and {max(race):,}, which both "
                     f"use {BUFFER_NAMES[memory]} entry {entry:,}",
                 )
-        stores = np.flatnonzero(self._queue == Queue.STORE)
-        if len(stores) and stores[-1] > self._seen(Queue.STORE, Queue.COMPUTE)[self._finishes[0]]:
+        stores = np.flatnonzero(self._queue == Unit.STORE)
+        if len(stores) and stores[-1] > self._seen(Unit.STORE, Unit.COMPUTE)[self._finishes[0]]:
             return Trap("unordered", f"FINISH does not wait for instruction {stores[-1]:,}")
         for (source, target), (pushes, pops) in self._channels.items():
             if len(pushes) > len(pops):
@@ -90,7 +90,7 @@ class Tokens:
             for count, pop in enumerate(pops.tolist()):
                 needs.setdefault(pop, []).append(pushes[count] if count < len(pushes) else never)
 
-        waiting = [np.flatnonzero(self._queue == queue)[::-1].tolist() for queue in Queue]
+        waiting = [np.flatnonzero(self._queue == queue)[::-1].tolist() for queue in Unit]
         done: dict[int, None] = {}
         while any(waiting):
             before = len(done)
@@ -102,7 +102,7 @@ class Tokens:
                 raise Trap("deadlock", f"instruction {stuck:,} waits for a token that never comes")
         return np.array(list(done))
 
-    def _seen(self, source: Queue, target: Queue) -> Array:
+    def _seen(self, source: Unit, target: Unit) -> Array:
         """For each instruction of `target`, the last one of `source` that is sure to be over."""
         pushes, pops = self._channels[source, target]
         seen = np.full(len(self._queue), _NOTHING)
@@ -110,7 +110,7 @@ class Tokens:
         return np.maximum.accumulate(seen)
 
     def _race(
-        self, first: Queue, second: Queue, starts: Array, stops: Array
+        self, first: Unit, second: Unit, starts: Array, stops: Array
     ) -> tuple[int, int] | None:
         """Two instructions, one of each queue, that may overlap both in time and in entries."""
         ours, theirs = (

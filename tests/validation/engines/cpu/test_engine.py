@@ -9,7 +9,7 @@ from tophub_server.execution import devices
 from tophub_server.formats.log import read_file
 from tophub_server.validation.engines import cpu as engine
 from tophub_server.validation.engines.cpu import compiler, runs
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 RECORD = cpu.record(cpu.key(cpu.TRANSPOSED))
 HERE = tvm.target.codegen.llvm_get_system_cpu()
@@ -25,8 +25,8 @@ SAMPLE = {
 def test_both_engines_find_a_sample_of_each_published_template_correct(name, data, legacy_python):
     published = read_file(data / "tophub" / name).records
     records = [record for record in published if record.line in SAMPLE[name]]
-    options = replace(Settings().options, python=str(legacy_python))
-    with Runner(Settings(jobs=1)) as ours, Runner(Settings(options, jobs=1)) as theirs:
+    options = replace(RunnerSettings().options, python=str(legacy_python))
+    with Runner(RunnerSettings(jobs=1)) as ours, Runner(RunnerSettings(options, jobs=1)) as theirs:
         pairs = list(zip(ours.validate(records), theirs.validate(records), strict=True))
     assert [current.line for current, _ in pairs] == SAMPLE[name]
     for current, legacy in pairs:
@@ -103,7 +103,7 @@ def test_a_record_runs_and_is_timed_on_an_rpc_server(server):
 
 
 def test_an_rpc_server_of_another_architecture_is_only_a_host(server):
-    verdict = cpu.verdict(replace(RECORD, target=RISCV), rpc=server, model="d1")
+    verdict = cpu.verdict(replace(RECORD, target=RISCV), rpc=server, device_model="d1")
     assert (verdict.verdict, verdict.evidence) == ("correct", "host"), verdict.reason
 
 
@@ -112,7 +112,9 @@ def test_a_board_without_llvm_is_sent_the_code_of_the_records_own_triple(server,
     refused = cpu.verdict(replace(RECORD, target="llvm -mtriple=armv7a-linux-eabi"), rpc=server)
     assert (refused.verdict, refused.evidence) == ("unsupported", None)
     assert "cannot load the kernel" in refused.reason
-    declared = cpu.verdict(replace(RECORD, target="llvm -model=rack7"), rpc=server, model="rack7")
+    declared = cpu.verdict(
+        replace(RECORD, target="llvm -model=rack7"), rpc=server, device_model="rack7"
+    )
     assert (declared.verdict, declared.evidence) == ("correct", "device"), declared.reason
 
 

@@ -7,7 +7,7 @@ from tvm.script import tirx as T
 
 from tophub_server.autotvm.cuda.program import lower
 from tophub_server.validation.engines.cuda import emulator
-from tophub_server.validation.engines.cuda.emulator import Fault, NotEmulated
+from tophub_server.validation.engines.cuda.emulator import NotEmulated, UndefinedBehaviour
 
 SIZE = 32
 VALUES = np.arange(SIZE, dtype="float32") + 100
@@ -137,7 +137,7 @@ def half_a_block_waits(source, result, shared, local, block, thread):
 @pytest.mark.parametrize("wave_threads", [8, 1 << 15])
 def test_a_fault_names_the_thread_and_the_cell(monkeypatch, wave_threads, body, words):
     monkeypatch.setattr("tophub_server.validation.emulator._WAVE_THREADS", wave_threads)
-    with pytest.raises(Fault) as caught:
+    with pytest.raises(UndefinedBehaviour) as caught:
         run(body)
     assert words in str(caught.value)
 

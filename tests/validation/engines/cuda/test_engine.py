@@ -8,7 +8,7 @@ from tophub_server.core.records import UnusableConfig
 from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.gpu_limits import launch_faults
 from tophub_server.validation.engines.cuda import nvrtc, validate
-from tophub_server.validation.runner import Runner, Settings
+from tophub_server.validation.runner import Runner, RunnerSettings
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 
@@ -59,7 +59,7 @@ def test_the_runner_sends_a_gpu_record_here_and_repairs_its_key():
     tiles = dict.fromkeys(("tile_n", "tile_f", "tile_y", "tile_x"), (1, 1, 1))
     knobs = config(**tiles, tile_rc=(1, 1), fuse_yx=0)
     record = cuda.record((name, data, (*kernel, extra), *window), knobs, "opencl")
-    with Runner(Settings(jobs=1)) as runner:
+    with Runner(RunnerSettings(jobs=1)) as runner:
         (verdict,) = runner.validate([record])
     assert (verdict.verdict, verdict.evidence) == ("correct", "emulated"), verdict.reason
     assert "repaired" in verdict.reason
@@ -140,7 +140,7 @@ def test_without_nvrtc_a_record_is_still_emulated_and_the_verdict_says_what_was_
     monkeypatch,
 ):
     def missing():
-        raise nvrtc.Unavailable("NVRTC is not installed")
+        raise nvrtc.NoCompiler("NVRTC is not installed")
 
     monkeypatch.setattr(nvrtc, "_compilers", missing)
     verdict = verdict_of(LAYER, direct())

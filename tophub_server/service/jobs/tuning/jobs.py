@@ -20,7 +20,7 @@ from tophub_server.core.verdicts import Engine
 from tophub_server.core.versions import DraftName, checked_draft
 from tophub_server.service.access import JOB_DRAFT_PREFIX, Access, Caller
 from tophub_server.service.errors import NotFound, Refused
-from tophub_server.service.jobs.queue import KEPT_SECONDS, Progress, Queue
+from tophub_server.service.jobs.queue import KEPT_SECONDS, JobProgress, Queue
 from tophub_server.service.jobs.tuning.work import tuning_engines
 from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.publishing.drafts import Drafts
@@ -34,7 +34,7 @@ BACKEND = "tuning"
 UNATTENDED_SECONDS = 120.0
 """A task is given up if, this long after its job was made, no worker has its device."""
 _SPARE_SECONDS = 3600.0
-"""Beyond twice its minutes, for measuring and checking, before a task counts as hung."""
+"""The time beyond twice its minutes, for measuring and checking, until a task counts as hung."""
 
 Wanted = dict[str, Any]
 """A kernel, or an entry of the miss list."""
@@ -45,8 +45,8 @@ class _Result(msgspec.Struct):
     skipped: list[Skipped]
 
 
-class Report(NamedTuple):
-    progress: Progress
+class TuningReport(NamedTuple):
+    progress: JobProgress
     tasks: Sequence[TaskState]
     version: Version | None
 
@@ -103,7 +103,7 @@ class Tunings:
         draft: str | None,
         **options: Any,
     ) -> Job:
-        """One task for each device. `options` are the run's, with `minutes` among them."""
+        """Queue a job with a task for each device. `options` are the run's, with `minutes`."""
         if not (self.settings.broker or engine in tuning_engines(self.settings)):
             setting = "TOPHUB_LEGACY_PYTHON" if engine == "legacy" else "TOPHUB_RUN_META_SCHEDULE=1"
             raise BadInput(
@@ -124,12 +124,12 @@ class Tunings:
         self.queue.add(connection, job, tasks)
         return job
 
-    def report(self, job: Job) -> Report:
+    def report(self, job: Job) -> TuningReport:
         with self.database.snapshot() as connection:
-            progress, tasks = Progress.of(connection, job), jobs.tasks_of(connection, job.id)
+            progress, tasks = JobProgress.of(connection, job), jobs.tasks_of(connection, job.id)
             is_promoted = (job.options or {}).get("concluded")
             made = is_promoted and events.promotion(connection, job.package, job.version or "")
-        return Report(
+        return TuningReport(
             progress, tasks, self.catalog.refresh().version(job.package, made) if made else None
         )
 
@@ -165,7 +165,7 @@ class Tunings:
                 for j in recent
                 if j.options and j.options["promote"] and "concluded" not in j.options
             ]
-            finished = [job for job in open_ if Progress.of(connection, job).status == "done"]
+            finished = [job for job in open_ if JobProgress.of(connection, job).status == "done"]
         for job in finished:
             options = {**(job.options or {}), "concluded": True}
             try:

@@ -18,7 +18,7 @@ class Trials:
     database: Database
 
     def add(self, package: str, tried: Sequence[tuple[Any, str, Trial]]) -> None:
-        """Each with its workload and target."""
+        """Store trials, each of which comes with its workload and target."""
         for *_, trial in tried:
             checked_text(trial.config + (trial.error or ""))
         by_kernel = [(_kernel(workload, target), trial) for workload, target, trial in tried]
@@ -31,6 +31,6 @@ class Trials:
 
 
 def _kernel(workload: Any, target: str) -> int:
-    """By the key, since a config is one template's."""
+    """A hash of device and key. It is not of the signature, since a config is one template's."""
     device = device_of(parse_target(target))
     return fingerprint(parse_workload(workload), device.kind, device.traits, device.cores)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.targets import parse_target
 from tophub_server.core.verdicts import Engine
-from tophub_server.service.jobs.queue import Progress, Queue
+from tophub_server.service.jobs.queue import JobProgress, Queue
 from tophub_server.service.jobs.tuning.jobs import Tunings, is_for
 from tophub_server.service.lookups.miss_list import MissList
 from tophub_server.service.packages.catalog import Catalog
@@ -31,7 +31,7 @@ class Unattended:
     daily_minutes: float
 
     def start_job(self) -> None:
-        """One job at a time, for one device. A miss is tried at most once a day."""
+        """Start a job for one device, unless one runs. A miss is tried at most once a day."""
         machines = [machine for machine in self.queue.machines() if machine.engines]
         with self.database.reading() as connection:
             if not machines or self._budget(connection)[0] <= 0:
@@ -71,7 +71,7 @@ class Unattended:
             for j in jobs.since(connection, "tuning", time.time() - _DAY)
             if j.requested_by == REQUESTER
         ]
-        if any(Progress.of(connection, job).status != "done" for job in own):
+        if any(JobProgress.of(connection, job).status != "done" for job in own):
             return 0, set()
         options = [job.options or {} for job in own]
         tried = {miss for each in options for miss in each["misses"]}

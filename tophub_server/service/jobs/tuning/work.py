@@ -24,7 +24,7 @@ class TuningWork:
         self._is_closed = False
 
     def described(self, machine: Machine) -> Machine:
-        """With its device, if its operator lets it tune."""
+        """The machine with its devices filled in, if its operator lets it tune."""
         engines = tuning_engines(self._settings)
         if not engines or not self._settings.url:
             return machine
@@ -64,7 +64,7 @@ class TuningWork:
             child.cancel()
 
     def rest(self) -> None:
-        """Its child ends with each task."""
+        """Nothing is kept warm, since the child ends with each task."""
 
     def close(self) -> None:
         self._is_closed = True

@@ -19,7 +19,7 @@ from tophub_server.formats.base import Attachments
 from tophub_server.formats.log import attachments_of
 from tophub_server.service.access import EVERYTHING, Caller
 from tophub_server.service.errors import Unavailable
-from tophub_server.service.jobs.queue import LISTED_JOBS, Progress, Queue
+from tophub_server.service.jobs.queue import LISTED_JOBS, JobProgress, Queue
 from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.publishing.screening import Validate
@@ -35,10 +35,10 @@ UNATTENDED_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 
 
-class Report(NamedTuple):
-    progress: Progress
+class ValidationReport(NamedTuple):
+    progress: JobProgress
     verdicts: list[Verdict]
-    """Those known so far, by line."""
+    """The verdicts that are known so far, by line."""
 
     def to_json(self) -> dict[str, Any]:
         return self.progress.to_json() | {
@@ -66,7 +66,7 @@ class Validations:
         tasks = self._tasks(records)
         with self.database.writing() as connection:
             for job in jobs.of_version(connection, version.package, number, LISTED_JOBS):
-                progress = Progress.of(connection, job)
+                progress = JobProgress.of(connection, job)
                 is_same = (job.engine, job.scope) == (engine, by.scope) and not content.overlay
                 whole = progress.total == len(records) == content.records
                 if whole and is_same and progress.status != "done":
@@ -77,9 +77,9 @@ class Validations:
             self.queue.add(connection, job, tasks)
         return job
 
-    def report(self, job: Job) -> Report:
+    def report(self, job: Job) -> ValidationReport:
         with self.database.snapshot() as connection:
-            report = Report(Progress.of(connection, job), _verdicts(connection, job))
+            report = ValidationReport(JobProgress.of(connection, job), _verdicts(connection, job))
         # Whoever is told of a verdict must find it in the next lookup.
         self.catalog.refresh()
         return report
@@ -152,7 +152,7 @@ class Validations:
             time.sleep(_POLL_SECONDS)
 
     def _require(self, engine: Engine) -> None:
-        """With a broker, only the workers know whether they have an interpreter."""
+        """Refuse an engine that we lack. With a broker, only the workers know that."""
         if engine == "legacy" and not (self.settings.legacy_python or self.settings.broker):
             raise BadInput(
                 "this server has no legacy engine; its operator sets TOPHUB_LEGACY_PYTHON"

@@ -12,7 +12,7 @@ from tophub_server.formats import FORMATS
 from tophub_server.service.jobs.tasks import Task
 from tophub_server.service.settings import Settings
 from tophub_server.validation import runner
-from tophub_server.validation.case import Options
+from tophub_server.validation.case import ValidationOptions
 
 
 class ValidationWork:
@@ -60,8 +60,8 @@ def _for_each(task: Task, verdict: Verdict) -> list[dict[str, Any]]:
 
 def _runner(settings: Settings, registry: Registry, python: str | None) -> runner.Runner:
     spare = None if python else settings.legacy_python
-    options = Options(
-        rpc=settings.rpc, model=settings.device_model, python=python, spare_python=spare
+    options = ValidationOptions(
+        rpc=settings.rpc, device_model=settings.device_model, python=python, spare_python=spare
     )
     limits = settings.validation_jobs, settings.validation_timeout, settings.validation_memory_mib
-    return runner.Runner(runner.Settings(options, *limits), registry)
+    return runner.Runner(runner.RunnerSettings(options, *limits), registry)

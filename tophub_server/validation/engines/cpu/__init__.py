@@ -7,7 +7,7 @@ import tvm
 
 from tophub_server.autotvm.bounds import out_of_bounds
 from tophub_server.autotvm.cpu import TEMPLATES, render
-from tophub_server.autotvm.cpu.kernel import Kernel, Unimplemented
+from tophub_server.autotvm.cpu.rendering import Rendering, Unimplemented
 from tophub_server.core.operators.family import Operator
 from tophub_server.core.verdicts import Verdict
 from tophub_server.execution.devices import TvmDevice
@@ -15,7 +15,7 @@ from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import compare_products, operator_inputs
 from tophub_server.validation.engines.cpu import runs
 from tophub_server.validation.engines.cpu.compiler import build, cross_compile
-from tophub_server.validation.processors import Plan
+from tophub_server.validation.processors import CpuSetup
 from tophub_server.validation.references import Array, reference
 
 
@@ -33,35 +33,35 @@ def validate(case: Case) -> Verdict:
 
 
 @refusals_as_verdicts
-def judge(kernel: Kernel, case: Case) -> Verdict:
+def judge(kernel: Rendering, case: Case) -> Verdict:
     if faults := out_of_bounds(kernel.function):
         return Verdict("illegal", "static", f"the kernel leaves its buffers: {'; '.join(faults)}")
-    device, plan = runs.device_for(case)
-    verdict = refusals_as_verdicts(_run)(kernel, device, plan, case.options.seed)
+    device, setup = runs.device_for(case)
+    verdict = refusals_as_verdicts(_run)(kernel, device, setup, case.options.seed)
     if verdict.verdict == "unsupported":
         return verdict
     # The kernel has compiled once by now, so a failure here is down to its own target.
-    notes = [plan.why, *([] if plan.is_own_build else [cross_compile(kernel, case.target)])]
-    return replace(verdict, reason="; ".join([verdict.reason, *notes]), device=plan.device)
+    notes = [setup.why, *([] if setup.is_own_build else [cross_compile(kernel, case.target)])]
+    return replace(verdict, reason="; ".join([verdict.reason, *notes]), device=setup.device)
 
 
-def _run(kernel: Kernel, device: TvmDevice, plan: Plan, seed: int) -> Verdict:
-    data, weights, expected = _problem(kernel.operator, seed)
-    module = device.load(build(kernel.function, plan.options))
+def _run(kernel: Rendering, device: TvmDevice, setup: CpuSetup, seed: int) -> Verdict:
+    data, weights, expected = _known_answer(kernel.operator, seed)
+    module = device.load(build(kernel.function, setup.options))
     arguments = runs.arguments_of(kernel, data, weights, device)
-    inspected = runs.run(module, arguments, device, plan)
+    inspected = runs.run(module, arguments, device, setup)
     output = kernel.unpack_output(inspected[-1][0])
     damage = [fault for _, faults in inspected for fault in faults]
     comparison = compare_products(output, expected, kernel.operator.terms, kernel.rounding)
     if damage or not comparison.ok:
         reason = "; ".join([*damage, *([] if comparison.ok else [comparison.reason])])
-        return Verdict("wrong_result", plan.evidence, reason, comparison.metrics)
+        return Verdict("wrong_result", setup.evidence, reason, comparison.metrics)
     time = runs.seconds(module, arguments, device)
-    baseline = runs.unscheduled_seconds(kernel.operator, data, weights, device, plan)
-    return comparison.verdict(plan.evidence, time_s=time, unscheduled_time_s=baseline)
+    baseline = runs.unscheduled_seconds(kernel.operator, data, weights, device, setup)
+    return comparison.verdict(setup.evidence, time_s=time, unscheduled_time_s=baseline)
 
 
 @lru_cache(maxsize=2)
-def _problem(operator: Operator, seed: int) -> tuple[Array, Array, Array]:
+def _known_answer(operator: Operator, seed: int) -> tuple[Array, Array, Array]:
     data, weights = operator_inputs(operator, seed)
     return data, weights, reference(operator, data, weights)

@@ -8,19 +8,19 @@ from typing import Any
 import tvm
 from tvm import te
 
-from tophub_server.autotvm.cpu.kernel import Kernel
+from tophub_server.autotvm.cpu.rendering import Rendering
 from tophub_server.core.targets import Target
 from tophub_server.execution.protocol import summary
 from tophub_server.validation.failures import RecordFailed
-from tophub_server.validation.processors import Options, own_options
+from tophub_server.validation.processors import LlvmOptions, own_options
 
 
-def llvm_target(options: Options) -> Any:
+def llvm_target(options: LlvmOptions) -> Any:
     values = {name: value.split(",") if name == "mattr" else value for name, value in options}
     return tvm.target.Target({"kind": "llvm", "keys": ["cpu"], **values})
 
 
-def build(function: Any, options: Options) -> Any:
+def build(function: Any, options: LlvmOptions) -> Any:
     # We make the arguments ourselves, so the code that checks them would only cost time to build.
     with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
         return tvm.tirx.build(function, llvm_target(options))
@@ -33,7 +33,7 @@ def object_code(module: Any) -> bytes:
         return path.read_bytes()
 
 
-def cross_compile(kernel: Kernel, target: Target) -> str:
+def cross_compile(kernel: Rendering, target: Target) -> str:
     """Generate machine code for the record's own target, and say so in a clause."""
     options = own_options(target)
     name = " ".join(value for _, value in options)
@@ -50,7 +50,7 @@ def cross_compile(kernel: Kernel, target: Target) -> str:
 
 
 @cache
-def is_known(options: Options) -> bool:
+def is_known(options: LlvmOptions) -> bool:
     """Whether the simplest of functions compiles, so that another's failure is its own."""
     named = dict(options)
     triple = named.get("mtriple") or tvm.target.codegen.llvm_get_system_triple()

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tophub_server.autotvm.cpu.kernel import Kernel
+from tophub_server.autotvm.cpu.rendering import Rendering
 from tophub_server.autotvm.cpu.unscheduled import unscheduled
 from tophub_server.core.operators.family import Operator
 from tophub_server.execution.devices import TvmDevice
@@ -13,7 +13,7 @@ from tophub_server.validation.case import Case, rpc_address
 from tophub_server.validation.compare import poisoned
 from tophub_server.validation.engines.cpu.compiler import build
 from tophub_server.validation.failures import RecordFailed
-from tophub_server.validation.processors import Plan, Processor, plan_run
+from tophub_server.validation.processors import CpuSetup, Processor, setup_for
 from tophub_server.validation.references import Array
 
 MAX_UNSCHEDULED_PRODUCTS = 10**10
@@ -22,23 +22,23 @@ MAX_UNSCHEDULED_PRODUCTS = 10**10
 _unscheduled_times: dict[tuple[object, ...], float] = {}
 
 
-def device_for(case: Case) -> tuple[TvmDevice, Plan]:
+def device_for(case: Case) -> tuple[TvmDevice, CpuSetup]:
     device = TvmDevice(rpc_address(case.options.rpc))
     processor = Processor(**device.processor(case.target.options.get("mtriple")))
-    return device, plan_run(case.target, processor, case.options.model)
+    return device, setup_for(case.target, processor, case.options.device_model)
 
 
-def run(module: Any, arguments: list[Argument], device: TvmDevice, plan: Plan) -> list[Any]:
+def run(module: Any, arguments: list[Argument], device: TvmDevice, setup: CpuSetup) -> list[Any]:
     """Run a record's kernel once. Gives each argument's contents and damage."""
     # Fetching the function is what makes LLVM generate its code, which is no part of the run.
     function = module["main"]
     try:
-        with running(plan.evidence):
+        with running(setup.evidence):
             function(*(argument.tensor for argument in arguments))
             return [argument.inspect() for argument in arguments]
     except RuntimeError as error:
         # A lost connection looks no different from a crash, so it is evidence of nothing.
-        evidence = None if device.session else plan.evidence
+        evidence = None if device.session else setup.evidence
         raise RecordFailed(
             "crashed", evidence, f"the kernel failed as it ran: {summary(error)}"
         ) from None
@@ -48,7 +48,9 @@ def seconds(module: Any, arguments: list[Argument], device: TvmDevice) -> float:
     return device.seconds(module, "main", [argument.tensor for argument in arguments])
 
 
-def arguments_of(kernel: Kernel, data: Array, weights: Array, device: TvmDevice) -> list[Argument]:
+def arguments_of(
+    kernel: Rendering, data: Array, weights: Array, device: TvmDevice
+) -> list[Argument]:
     blank = poisoned(kernel.output.shape, kernel.output.dtype)
     return [
         Argument("data", kernel.pack_data(data), device),
@@ -58,15 +60,15 @@ def arguments_of(kernel: Kernel, data: Array, weights: Array, device: TvmDevice)
 
 
 def unscheduled_seconds(
-    operator: Operator, data: Array, weights: Array, device: TvmDevice, plan: Plan
+    operator: Operator, data: Array, weights: Array, device: TvmDevice, setup: CpuSetup
 ) -> float | None:
     """The time of the operator with no schedule, measured once for all of its records."""
     if math.prod(operator.output_shape) * operator.terms > MAX_UNSCHEDULED_PRODUCTS:
         return None
-    key = operator, plan.device, plan.options
+    key = operator, setup.device, setup.options
     if key not in _unscheduled_times:
         kernel = unscheduled(operator)
-        module = device.load(build(kernel.function, plan.options))
+        module = device.load(build(kernel.function, setup.options))
         arguments = arguments_of(kernel, data, weights, device)
         _unscheduled_times[key] = seconds(module, arguments, device)
     return _unscheduled_times[key]

@@ -9,7 +9,7 @@ import tvm
 
 from tophub_server.autotvm.bounds import out_of_bounds
 from tophub_server.autotvm.cuda import TEMPLATES, winograd
-from tophub_server.autotvm.cuda.program import Program, lower
+from tophub_server.autotvm.cuda.program import GpuProgram, lower
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.targets.gpu_limits import (
@@ -23,7 +23,7 @@ from tophub_server.core.verdicts import Verdict
 from tophub_server.execution.protocol import running
 from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import (
-    Comparison,
+    OutputComparison,
     compare_products,
     operator_inputs,
     poisoned,
@@ -38,7 +38,7 @@ _LARGEST_TILE = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
-class _Problem:
+class _ConvolutionAnswer:
     conv: Convolution
     inputs: list[Array]
     expected: Array
@@ -47,7 +47,7 @@ class _Problem:
     def new_output(self) -> Array:
         return poisoned(self.expected.shape, self.conv.out_dtype)
 
-    def compare(self, output: Array) -> Comparison:
+    def compare(self, output: Array) -> OutputComparison:
         return compare_products(output, self.expected, self.conv.terms, self.slack)
 
 
@@ -91,7 +91,7 @@ def _check_tile_size(conv: Convolution, case: Case) -> None:
     )
 
 
-def _overstates_shared_memory(program: Program, case: Case) -> bool:
+def _overstates_shared_memory(program: GpuProgram, case: Case) -> bool:
     """Whether the program is past a limit that the config itself need not pass."""
     built = max(kernel.launch.shared_bytes for kernel in program.kernels)
     if built <= limits_of(case.target).shared_bytes:
@@ -99,7 +99,7 @@ def _overstates_shared_memory(program: Program, case: Case) -> bool:
     return not launch_faults(case.signature, case.record.config, case.target)
 
 
-def judge(program: Program, case: Case) -> Verdict:
+def judge(program: GpuProgram, case: Case) -> Verdict:
     """Check a device program that is meant to compute the case's convolution."""
     metrics: dict[str, Any] = {"listing": program.source()} if case.options.listing else {}
     notes = ["this engine sends no GPU kernel over RPC"] if case.options.rpc else []
@@ -109,41 +109,41 @@ def judge(program: Program, case: Case) -> Verdict:
 
 
 @refusals_as_verdicts
-def _judge(program: Program, case: Case, metrics: dict[str, Any], notes: list[str]) -> Verdict:
+def _judge(program: GpuProgram, case: Case, metrics: dict[str, Any], notes: list[str]) -> Verdict:
     """Adds to `metrics` and `notes` what holds whichever step has the last word."""
     device, is_cuda = limits_of(case.target), case.target.kind in CUDA_KINDS
     metrics |= check_limits([kernel.launch for kernel in program.kernels], device)
     if is_cuda:
         try:
             _check_compiled(program, device, metrics)
-        except nvrtc.Unavailable as lack:
+        except nvrtc.NoCompiler as lack:
             notes.append(f"it was not compiled, so its registers are unchecked: {lack}")
 
     # A GPU would hide the races and stale reads that emulation finds, so it comes second.
-    problem = _problem(case.signature, case.options.seed)
-    output = problem.new_output()
+    known = _known_answer(case.signature, case.options.seed)
+    output = known.new_output()
     try:
-        emulator.emulate(program, problem.inputs, output)
-    except emulator.Fault as fault:
+        emulator.emulate(program, known.inputs, output)
+    except emulator.UndefinedBehaviour as fault:
         return Verdict("wrong_result", "emulated", str(fault))
     except emulator.NotEmulated as lack:
         raise Unsupported(f"the emulator cannot run it: {lack}") from None
-    verdict = problem.compare(output).verdict("emulated")
+    verdict = known.compare(output).verdict("emulated")
     if not is_cuda or verdict.verdict != "correct":
         return verdict
     if case.options.pack and "arch" in metrics:
         binary = _compile(program, case.options.pack_arch or metrics["arch"])
-        expected = problem.expected, verdict.metrics["tolerance"]
-        metrics["packed"] = gpu.pack(case.options.pack, program, binary, problem.inputs, *expected)
+        expected = known.expected, verdict.metrics["tolerance"]
+        metrics["packed"] = gpu.pack(case.options.pack, program, binary, known.inputs, *expected)
     if local := gpu.find_gpu():
         try:
-            return replace(_run_on(local, program, problem), device=local.name)
-        except (gpu.DriverError, nvrtc.Unavailable, nvrtc.CompileError) as error:
+            return replace(_run_on(local, program, known), device=local.name)
+        except (gpu.DriverError, nvrtc.NoCompiler, nvrtc.CompileError) as error:
             notes.append(f"not run on the {local.name}: {error}")
     return verdict
 
 
-def _check_compiled(program: Program, device: GpuLimits, metrics: dict[str, Any]) -> None:
+def _check_compiled(program: GpuProgram, device: GpuLimits, metrics: dict[str, Any]) -> None:
     try:
         binary = _compile(program, device.arch or _DEFAULT_ARCH)
     except nvrtc.CompileError as error:
@@ -157,25 +157,25 @@ def _check_compiled(program: Program, device: GpuLimits, metrics: dict[str, Any]
     metrics |= check_limits(launches, device, "compiled")
 
 
-def _compile(program: Program, arch: str) -> nvrtc.Binary:
+def _compile(program: GpuProgram, arch: str) -> nvrtc.Binary:
     return nvrtc.compile_source(program.source(), nvrtc.nearest_arch(arch))
 
 
-def _run_on(local: gpu.Gpu, program: Program, problem: _Problem) -> Verdict:
-    binary, output = _compile(program, local.arch), problem.new_output()
+def _run_on(local: gpu.Gpu, program: GpuProgram, known: _ConvolutionAnswer) -> Verdict:
+    binary, output = _compile(program, local.arch), known.new_output()
     try:
         with running("device"):
-            seconds = gpu.run(local, program, binary.cubin, problem.inputs, output)
+            seconds = gpu.run(local, program, binary.cubin, known.inputs, output)
     except gpu.KernelFailed as error:
         return Verdict("crashed", "device", str(error))
     except gpu.OutOfMemory as error:
         return Verdict("unsupported", None, f"it is correct when emulated, but {error}")
-    return problem.compare(output).verdict("device", time_s=seconds, device_arch=binary.arch)
+    return known.compare(output).verdict("device", time_s=seconds, device_arch=binary.arch)
 
 
 @lru_cache(maxsize=2)
-def _problem(signature: Signature, seed: int) -> _Problem:
+def _known_answer(signature: Signature, seed: int) -> _ConvolutionAnswer:
     conv = Convolution.of(signature)
     inputs = operator_inputs(conv, seed)
     slack = winograd.rounding(conv) if signature.template == WINOGRAD else 1.0
-    return _Problem(conv, inputs, convolve(conv, *inputs), slack)
+    return _ConvolutionAnswer(conv, inputs, convolve(conv, *inputs), slack)

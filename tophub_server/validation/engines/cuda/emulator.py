@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from tophub_server.autotvm.cuda.program import Program
+from tophub_server.autotvm.cuda.program import GpuProgram
 from tophub_server.validation.device_code import Code, Writer
-from tophub_server.validation.emulator import Fault, NotEmulated, run
-from tophub_server.validation.emulator.wave import Reads
+from tophub_server.validation.emulator import NotEmulated, UndefinedBehaviour, run
+from tophub_server.validation.emulator.wave import ReadPolicy
 from tophub_server.validation.references import Array
 
-__all__ = ["Fault", "NotEmulated", "code_of", "emulate"]
+__all__ = ["NotEmulated", "UndefinedBehaviour", "code_of", "emulate"]
 
 
-def code_of(program: Program) -> Code:
+def code_of(program: GpuProgram) -> Code:
     writer = Writer()
     for tensor in program.buffers:
         writer.memory("", "global", tensor.dtype, tensor.shape)
@@ -23,9 +23,11 @@ def code_of(program: Program) -> Code:
     return writer.code
 
 
-def emulate(program: Program, inputs: Sequence[Array], output: Array) -> None:
-    """Fill `output`, the parameter after `inputs`. Raises `Fault` or `NotEmulated`.
+def emulate(program: GpuProgram, inputs: Sequence[Array], output: Array) -> None:
+    """Fill `output`, the parameter after `inputs`. Raises `UndefinedBehaviour` or `NotEmulated`.
 
     Our templates keep one tile in shared memory at a time, and so must never read a stale cell.
     """
-    output[...] = run(code_of(program), [*inputs, output], [len(inputs)], Reads(strict=True))[-1]
+    output[...] = run(code_of(program), [*inputs, output], [len(inputs)], ReadPolicy(strict=True))[
+        -1
+    ]

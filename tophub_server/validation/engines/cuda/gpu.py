@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tophub_server.autotvm.cuda.program import Program
+from tophub_server.autotvm.cuda.program import GpuProgram
 from tophub_server.validation.compare import poisoned
 from tophub_server.validation.engines.cuda.nvrtc import Binary
 from tophub_server.validation.gpu_runner import DriverError, Gpu, KernelFailed, OutOfMemory
@@ -26,7 +26,9 @@ def find_gpu() -> Gpu | None:
         return None
 
 
-def run(gpu: Gpu, program: Program, cubin: bytes, inputs: Sequence[Array], output: Array) -> float:
+def run(
+    gpu: Gpu, program: GpuProgram, cubin: bytes, inputs: Sequence[Array], output: Array
+) -> float:
     """Fill `output`, and return the seconds of one run."""
     arrays = [*inputs, output, *_blanks(program, len(inputs) + 1)]
     return gpu.run([cubin], _kernels(program), arrays, len(inputs))
@@ -34,7 +36,7 @@ def run(gpu: Gpu, program: Program, cubin: bytes, inputs: Sequence[Array], outpu
 
 def pack(
     folder: str,
-    program: Program,
+    program: GpuProgram,
     binary: Binary,
     inputs: Sequence[Array],
     expected: Array,
@@ -55,7 +57,7 @@ def pack(
     return name
 
 
-def kernels_of_each_inference(program: Program) -> list[str]:
+def kernels_of_each_inference(program: GpuProgram) -> list[str]:
     """Leave out those that see only weights: a model runs them once, and AutoTVM skips them."""
     from_data, names = {0}, []
     for kernel in program.kernels:
@@ -65,7 +67,7 @@ def kernels_of_each_inference(program: Program) -> list[str]:
     return names
 
 
-def _kernels(program: Program) -> list[dict[str, Any]]:
+def _kernels(program: GpuProgram) -> list[dict[str, Any]]:
     timed = kernels_of_each_inference(program)
     return [
         {"name": each.name, "arguments": each.arguments, "timed": each.name in timed}
@@ -74,5 +76,5 @@ def _kernels(program: Program) -> list[dict[str, Any]]:
     ]
 
 
-def _blanks(program: Program, first: int) -> list[Array]:
+def _blanks(program: GpuProgram, first: int) -> list[Array]:
     return [poisoned(tensor.shape, tensor.dtype) for tensor in program.buffers[first:]]

@@ -34,7 +34,7 @@ _USAGE = re.compile(
 )
 
 
-class Unavailable(Exception):
+class NoCompiler(Exception):
     """The compiler, or a part of it, is not installed."""
 
 
@@ -45,7 +45,7 @@ class CompileError(Exception):
 @dataclass(frozen=True, slots=True)
 class Usage:
     registers: int
-    """For each thread."""
+    """The registers that each thread needs."""
     spilled_bytes: int
 
 
@@ -55,7 +55,7 @@ class Binary:
     cubin: bytes
     ptx: bytes
     usage: dict[str, Usage]
-    """By kernel name."""
+    """What each kernel uses, by its name."""
 
 
 @cache
@@ -73,7 +73,7 @@ def _compilers() -> dict[int, Any]:
         _call(library, "nvrtcGetSupportedArchs", known)
         compilers = dict.fromkeys(known, library) | compilers
     if not compilers:
-        raise Unavailable("NVRTC is not installed")
+        raise NoCompiler("NVRTC is not installed")
     return compilers
 
 
@@ -84,7 +84,7 @@ def nearest_arch(arch: str) -> str:
 
 
 def compile_source(source: str, arch: str) -> Binary:
-    """For a `nearest_arch`. Raises `CompileError`, or `Unavailable`."""
+    """Compile for an architecture from `nearest_arch`. Raises `CompileError` or `NoCompiler`."""
     library = _compilers()[int(arch.removeprefix("sm_"))]
     kernels = source[source.index(_KERNELS_BEGIN) :]
     options = [f"--gpu-architecture={arch}".encode(), b"--ptxas-options=-v", b"-w"]
@@ -95,7 +95,7 @@ def compile_source(source: str, arch: str) -> Binary:
     if re.search(r"\bhalf\b", kernels):
         header = _in_a_wheel("cuda_runtime/include/cuda_fp16.h")
         if header is None:
-            raise Unavailable("float16 needs the headers of nvidia-cuda-runtime-cu12")
+            raise NoCompiler("float16 needs the headers of nvidia-cuda-runtime-cu12")
         options.append(f"--include-path={header.parent}".encode())
         text = "#include <cuda_fp16.h>\n" + text
     program = ctypes.c_void_p()
@@ -109,7 +109,7 @@ def compile_source(source: str, arch: str) -> Binary:
             errors = (line.strip() for line in log.splitlines() if "error" in line)
             raise CompileError(next(errors, "the source does not compile"))
         if status:
-            raise Unavailable(f"NVRTC failed with status {status}")
+            raise NoCompiler(f"NVRTC failed with status {status}")
         usage = {
             found["name"]: Usage(int(found["registers"]), int(found["spilled"]))
             for found in _USAGE.finditer(log)
@@ -139,4 +139,4 @@ def _read(library: Any, program: Any, what: str) -> bytes:
 
 def _call(library: Any, name: str, *arguments: Any) -> None:
     if status := getattr(library, name)(*arguments):
-        raise Unavailable(f"{name} failed with status {status}")
+        raise NoCompiler(f"{name} failed with status {status}")

@@ -28,7 +28,7 @@ from tophub_server.execution.protocol import Refusal
 from tophub_server.validation import emulator
 from tophub_server.validation.case import Case, refusals_as_verdicts, verdict_of
 from tophub_server.validation.compare import (
-    Comparison,
+    OutputComparison,
     compare,
     compare_products,
     poisoned,
@@ -38,12 +38,12 @@ from tophub_server.validation.engines import vta
 from tophub_server.validation.engines.legacy import replay
 from tophub_server.validation.engines.legacy.expected import expected_output, sum_length
 from tophub_server.validation.engines.legacy.interpreter import Interpreter
-from tophub_server.validation.engines.legacy.places import THIS_CPU, Place, emulator_for, place_for
+from tophub_server.validation.engines.legacy.sites import THIS_CPU, RunSite, emulator_for, site_for
 from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.references import Array
 from tophub_server.validation.triage import backend_of
 from tophub_server.vta.hardware import from_model
-from tophub_server.vta.layer import Layer
+from tophub_server.vta.layer import VtaLayer
 
 WINOGRAD_SLACK = 30.0
 MAX_UNSCHEDULED_PRODUCTS = 10**10
@@ -69,17 +69,17 @@ def validate(case: Case) -> Verdict:
 
 
 def _check_template(case: Case, key: Key, tvm: Interpreter, folder: Path) -> Verdict:
-    def run_at(place: Place) -> Verdict:
-        return replace(_Trial(case, key, place, tvm, folder).judge(), device=place.device)
+    def run_at(site: RunSite) -> Verdict:
+        return replace(_TemplateRun(case, key, site, tvm, folder).judge(), device=site.device)
 
     if backend_of(case.signature.template, case.target) != "cuda":
-        return run_at(place_for(case, tvm))
+        return run_at(site_for(case, tvm))
     # A GPU would hide the races and unwritten cells that emulation finds, so it comes second.
     emulated = run_at(emulator_for(case.target))
     if emulated.verdict in FAULTS:
         return emulated
     try:
-        on_gpu = run_at(place_for(case, tvm))
+        on_gpu = run_at(site_for(case, tvm))
     except Refusal as lack:
         if case.options.rpc:
             raise
@@ -115,21 +115,21 @@ def _key_for(case: Case, version: str) -> Key:
     return keys[0] if keys and stored not in keys else stored
 
 
-class _Trial:
+class _TemplateRun:
     """One record's run, with the folder through which its arrays travel."""
 
-    def __init__(self, case: Case, key: Key, place: Place, tvm: Interpreter, folder: Path) -> None:
-        self._case, self._key, self._place, self._tvm, self._folder = case, key, place, tvm, folder
+    def __init__(self, case: Case, key: Key, site: RunSite, tvm: Interpreter, folder: Path) -> None:
+        self._case, self._key, self._site, self._tvm, self._folder = case, key, site, tvm, folder
         self._template = BUILTIN.templates[case.signature.template]
         self._metrics: dict[str, Any] = {}
 
     @refusals_as_verdicts
     def judge(self) -> Verdict:
-        place = self._place
-        if place.kind == "emulator":
+        site = self._site
+        if site.kind == "emulator":
             return self._emulate()
-        comparison = self._check_vta() if place.kind == "ext_dev" else self._check()
-        verdict = comparison.verdict(place.evidence, place.why, **self._metrics)
+        comparison = self._check_vta() if site.kind == "ext_dev" else self._check()
+        verdict = comparison.verdict(site.evidence, site.why, **self._metrics)
         slower = slower_than_default(verdict)
         return (
             replace(verdict, reason=f"{verdict.reason}; warning: {slower}") if slower else verdict
@@ -146,10 +146,10 @@ class _Trial:
         return dict(zip(tensors, arrays, strict=True))
 
     def _emulate(self) -> Verdict:
-        place, listing = self._place, self._case.options.listing
+        site, listing = self._site, self._case.options.listing
         task = self._task(self._case.record.config.knobs)
         program = self._tvm.ask(
-            "lower_for_emulator", task=task, target=place.target, listing=listing
+            "lower_for_emulator", task=task, target=site.target, listing=listing
         )
         launches = [Launch.from_json(kernel) for kernel in program["code"]["kernels"]]
         metrics = emulator.check_limits(launches, limits_of(self._case.target)) | program["metrics"]
@@ -162,10 +162,10 @@ class _Trial:
             blank=[len(arguments) - 1],
             compare=lambda results: self._compare(inputs, results[-1]),
         )
-        reason = f"{verdict.reason}; {place.why}"
+        reason = f"{verdict.reason}; {site.why}"
         return replace(verdict, reason=reason, metrics=verdict.metrics | metrics)
 
-    def _check(self) -> Comparison:
+    def _check(self) -> OutputComparison:
         inputs = self._inputs()
         output = self._run(inputs.values())
         comparison = self._compare(inputs, output)
@@ -175,8 +175,8 @@ class _Trial:
                 self._time(output)
         return comparison
 
-    def _check_vta(self) -> Comparison:
-        layer, hardware = Layer.of(self._case.signature), from_model(self._place.device or "")
+    def _check_vta(self) -> OutputComparison:
+        layer, hardware = VtaLayer.of(self._case.signature), from_model(self._site.device or "")
         operands = vta.operands(layer, hardware, self._case.options.seed)
         output = self._run(operands)
         return compare(output, vta.expected(layer, hardware, *operands))
@@ -187,18 +187,18 @@ class _Trial:
 
     def _run(self, inputs: Iterable[Array]) -> Array:
         self._save(inputs)
-        self._ask("run", self._place, folder=str(self._folder), listing=self._case.options.listing)
+        self._ask("run", self._site, folder=str(self._folder), listing=self._case.options.listing)
         output: Array = np.load(self._folder / "output.npy")
         return output
 
     def _task(self, knobs: Any) -> dict[str, Any]:
-        return {"key": self._key, "knobs": knobs, "own_target": self._place.own_target}
+        return {"key": self._key, "knobs": knobs, "own_target": self._site.own_target}
 
-    def _ask(self, do: str, place: Place, **arguments: Any) -> None:
+    def _ask(self, do: str, site: RunSite, **arguments: Any) -> None:
         task = self._task(self._case.record.config.knobs)
-        self._metrics |= self._tvm.ask(do, task=task, place=asdict(place), **arguments)
+        self._metrics |= self._tvm.ask(do, task=task, site=asdict(site), **arguments)
 
-    def _compare(self, inputs: dict[str, Array], output: Array) -> Comparison:
+    def _compare(self, inputs: dict[str, Array], output: Array) -> OutputComparison:
         template, signature = self._template, self._case.signature
         slack = WINOGRAD_SLACK if "winograd" in template.name else 1.0
         terms = sum_length(template, signature, output)
@@ -211,10 +211,10 @@ class _Trial:
 
     def _unscheduled_output(self, inputs: dict[str, Array]) -> Array:
         self._save(inputs.values())
-        on_cpu = self._place.kind == "cpu"
-        place = self._place if on_cpu else THIS_CPU
+        on_cpu = self._site.kind == "cpu"
+        site = self._site if on_cpu else THIS_CPU
         try:
-            self._ask("run_unscheduled", place, folder=str(self._folder))
+            self._ask("run_unscheduled", site, folder=str(self._folder))
         except Refusal as failure:
             raise Unsupported(f"it ran, but no reference could be made: {failure}") from None
         if not on_cpu:
@@ -223,13 +223,13 @@ class _Trial:
         return output
 
     def _time(self, output: Array) -> None:
-        self._ask("time", self._place)
+        self._ask("time", self._site)
         with suppress(Refusal):
-            default = self._tvm.ask("time", task=self._task(None), place=asdict(self._place))
+            default = self._tvm.ask("time", task=self._task(None), site=asdict(self._site))
             self._metrics["default_time_s"] = default["time_s"]
-        if self._place.kind != "cpu" or "unscheduled_time_s" in self._metrics:
+        if self._site.kind != "cpu" or "unscheduled_time_s" in self._metrics:
             return
         self._metrics["unscheduled_time_s"] = None
         terms = sum_length(self._template, self._case.signature, output)
         if math.prod(output.shape) * terms <= MAX_UNSCHEDULED_PRODUCTS:
-            self._ask("run_unscheduled", self._place, folder=str(self._folder))
+            self._ask("run_unscheduled", self._site, folder=str(self._folder))

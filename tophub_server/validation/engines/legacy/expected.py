@@ -14,7 +14,7 @@ from tophub_server.validation.references import (
 def expected_output(
     template: Template, signature: Signature, inputs: dict[str, Array], output: Array
 ) -> Array | None:
-    """None if an operand is packed or transformed in a way that only the template knows.
+    """The expected output, or None if only the template knows how an operand is packed.
 
     `output` is looked at only for whether, and by how much, the template blocks its channels.
     """

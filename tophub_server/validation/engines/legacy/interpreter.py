@@ -9,7 +9,7 @@ from tophub_server.validation.failures import RecordFailed, Unsupported
 
 
 class Interpreter:
-    """It has no limits of its own, since it counts towards those of the child that started it."""
+    """A child under the user's Python, which counts towards the limits of the one that made it."""
 
     def __init__(self, python: str) -> None:
         start = "tophub_server.validation.user_tvm:start"

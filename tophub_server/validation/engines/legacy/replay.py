@@ -17,9 +17,9 @@ from tophub_server.formats import meta_schedule
 from tophub_server.validation import emulator
 from tophub_server.validation.case import Case
 from tophub_server.validation.engines.legacy.interpreter import Interpreter
-from tophub_server.validation.engines.legacy.places import THIS_CPU, Place, place_for
+from tophub_server.validation.engines.legacy.sites import THIS_CPU, RunSite, site_for
 from tophub_server.validation.failures import Unsupported
-from tophub_server.validation.problem import Function, pose
+from tophub_server.validation.known_answers import Function, pose
 from tophub_server.validation.references import Array
 
 
@@ -29,29 +29,29 @@ def judge(case: Case, tvm: Interpreter, folder: Path) -> Verdict:
     trace = meta_schedule.to_json(case.record)["tuning_record"][0]
     answer: dict[str, Any] = {}
 
-    def run(trace: Any, place: Place, inputs: list[Array]) -> list[Array]:
+    def run(trace: Any, site: RunSite, inputs: list[Array]) -> list[Array]:
         np.savez(folder / "arguments.npz", *inputs)
-        where = {"place": asdict(place), "folder": str(folder)}
+        where = {"site": asdict(site), "folder": str(folder)}
         answer.update(tvm.ask("replay", workload=workload, trace=trace, **where))
         with np.load(folder / "arguments.npz") as arrays:
             return list(arrays.values())
 
     function = msgspec.convert(tvm.ask("describe", workload=workload), Function)
-    problem = pose(function, lambda: partial(run, None, THIS_CPU), case.options.seed)
+    known = pose(function, lambda: partial(run, None, THIS_CPU), case.options.seed)
     if "gpu" in case.target.keys:
         target = case.target.text
         answer = tvm.ask("replay_for_emulator", workload=workload, trace=trace, target=target)
         launches = [Launch.from_json(kernel) for kernel in answer["code"]["kernels"]]
         metrics = emulator.check_limits(launches, limits_of(case.target))
-        verdict = emulator.judge(answer["code"], problem.inputs, problem.blank, problem.judge)
+        verdict = emulator.judge(answer["code"], known.inputs, known.blank, known.judge)
     else:
-        place = place_for(case, tvm)
-        if place.evidence == "host" and "Tensorize" in case.record.config[INSTRUCTIONS]:
+        site = site_for(case, tvm)
+        if site.evidence == "host" and "Tensorize" in case.record.config[INSTRUCTIONS]:
             raise Unsupported(
-                f"it uses an intrinsic of its own processor, and this is {place.device}"
+                f"it uses an intrinsic of its own processor, and this is {site.device}"
             )
-        comparison = problem.judge(run(trace, place, problem.inputs))
+        comparison = known.judge(run(trace, site, known.inputs))
         metrics = {"time_s": answer["time_s"]} if comparison.ok else {}
-        verdict = replace(comparison.verdict(place.evidence, place.why), device=place.device)
+        verdict = replace(comparison.verdict(site.evidence, site.why), device=site.device)
     listing = {"listing": answer["listing"]} if case.options.listing else {}
     return replace(verdict, metrics=verdict.metrics | metrics | listing)

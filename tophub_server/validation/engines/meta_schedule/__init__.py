@@ -18,9 +18,9 @@ from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import meta_schedule
 from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.engines.meta_schedule import cpu, gpu
-from tophub_server.validation.engines.meta_schedule.reference import problem_of
+from tophub_server.validation.engines.meta_schedule.reference import known_answer_of
 from tophub_server.validation.failures import Unsupported
-from tophub_server.validation.problem import Problem
+from tophub_server.validation.known_answers import KnownAnswer
 
 
 def validate(case: Case) -> Verdict:
@@ -49,10 +49,10 @@ def _replay(case: Case) -> Verdict:
         raise Unsupported("; ".join([reason, *renamed, versions])) from None
 
     if "gpu" in case.target.keys:
-        verdict = gpu.judge(schedule.mod, _problem(case.module, case.options.seed), case)
+        verdict = gpu.judge(schedule.mod, _known_answer(case.module, case.options.seed), case)
     elif case.target.kind in ("llvm", "c"):
-        problem = _problem(case.module, case.options.seed)
-        verdict = cpu.judge(schedule.mod, module["main"], problem, case)
+        known = _known_answer(case.module, case.options.seed)
+        verdict = cpu.judge(schedule.mod, module["main"], known, case)
     else:
         raise Unsupported(f"its trace replays, but no engine runs {case.target.kind} targets")
     listing = {"listing": schedule.mod.script()} if case.options.listing else {}
@@ -68,5 +68,5 @@ def _load(workload_line: bytes) -> Any:
 
 
 @lru_cache(maxsize=2)
-def _problem(workload_line: bytes, seed: int) -> Problem:
-    return problem_of(_load(workload_line)["main"], seed)
+def _known_answer(workload_line: bytes, seed: int) -> KnownAnswer:
+    return known_answer_of(_load(workload_line)["main"], seed)

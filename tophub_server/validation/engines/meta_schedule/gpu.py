@@ -16,10 +16,10 @@ from tophub_server.validation.case import Case
 from tophub_server.validation.engines.cuda.emulator import code_of
 from tophub_server.validation.engines.meta_schedule.reference import run_here
 from tophub_server.validation.failures import Unsupported
-from tophub_server.validation.problem import Problem
+from tophub_server.validation.known_answers import KnownAnswer
 
 
-def judge(scheduled: Any, problem: Problem, case: Case) -> Verdict:
+def judge(scheduled: Any, known: KnownAnswer, case: Case) -> Verdict:
     try:
         program = lower(_serial(scheduled), whole_reductions=True)
     except traces.TVM_ERRORS as error:
@@ -28,17 +28,17 @@ def judge(scheduled: Any, problem: Problem, case: Case) -> Verdict:
     launches = [kernel.launch for kernel in program.kernels]
     kernels = emulator.check_limits(launches, limits_of(case.target))
     try:
-        verdict = emulator.judge(code_of(program), problem.inputs, problem.blank, problem.judge)
+        verdict = emulator.judge(code_of(program), known.inputs, known.blank, known.judge)
     except emulator.NotEmulated as lack:
-        verdict = _run_in_turn(scheduled, problem, f"the emulator cannot run it ({lack})")
+        verdict = _run_in_turn(scheduled, known, f"the emulator cannot run it ({lack})")
     return replace(verdict, metrics=verdict.metrics | kernels)
 
 
-def _run_in_turn(scheduled: Any, problem: Problem, why: str) -> Verdict:
+def _run_in_turn(scheduled: Any, known: KnownAnswer, why: str) -> Verdict:
     """Run the threads as plain loops. A right kernel may need its barriers, so it never refutes."""
     try:
         module = _serial(scheduled, ForKind.VECTORIZED, ForKind.THREAD_BINDING)
-        comparison = problem.judge(run_here(tvm.tirx.build(module, "llvm"), problem.inputs))
+        comparison = known.judge(run_here(tvm.tirx.build(module, "llvm"), known.inputs))
     except traces.TVM_ERRORS as error:
         raise Unsupported(f"{why}, and it does not run as loops: {traces.cause(error)}") from None
     if not comparison.ok:

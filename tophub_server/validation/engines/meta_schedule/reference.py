@@ -10,11 +10,11 @@ from tophub_server.autotvm.cuda.program import nodes
 from tophub_server.compiler.traces import cause
 from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.functions import describe
-from tophub_server.validation.problem import Function, Problem, Run, pose
+from tophub_server.validation.known_answers import Function, KnownAnswer, RunOnce, pose
 from tophub_server.validation.references import Array
 
 
-def problem_of(function: Any, seed: int) -> Problem:
+def known_answer_of(function: Any, seed: int) -> KnownAnswer:
     for parameter in function.params:
         if not isinstance(parameter.ty, tvm.tirx.BufferType):
             raise Unsupported(f"its parameter {parameter.name} is not a tensor")
@@ -29,7 +29,7 @@ def run_here(module: Any, inputs: list[Array]) -> list[Array]:
     return [tensor.numpy() for tensor in tensors]
 
 
-def _build(function: Any) -> Run:
+def _build(function: Any) -> RunOnce:
     try:
         return partial(run_here, tvm.tirx.build(function, tvm.target.Target("llvm")))
     except RuntimeError as error:

@@ -23,7 +23,7 @@ def _unchanged(array: Array) -> Array:
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
+class Rendering:
     """The function that AutoTVM timed for a record.
 
     AutoTVM leaves out the changes of layout that a compiler folds away or moves to the ends of
@@ -31,7 +31,7 @@ class Kernel:
     """
 
     operator: Operator
-    """With its operands unpacked."""
+    """The operator that the function computes, with its operands unpacked."""
     function: Any
     """A scheduled PrimFunc of data, weights and output."""
     pack_data: Callable[[Array], Array] = _unchanged

@@ -11,7 +11,7 @@ from tophub_server.core.verdicts import Evidence
 from tophub_server.validation.case import Case, rpc_address
 from tophub_server.validation.engines.legacy.interpreter import Interpreter
 from tophub_server.validation.failures import Unsupported
-from tophub_server.validation.processors import Processor, plan_run
+from tophub_server.validation.processors import Processor, setup_for
 from tophub_server.validation.triage import backend_of
 
 DEFAULT_ARCH = "sm_70"
@@ -20,7 +20,7 @@ _VTA_SIMULATORS = ("sim", "tsim")
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RunSite:
     kind: str
     """TVM's name for the kind of device, or `emulator`."""
     target: str
@@ -34,36 +34,38 @@ class Place:
     host: str | None = None
 
 
-def place_for(case: Case, tvm: Interpreter) -> Place:
+def site_for(case: Case, tvm: Interpreter) -> RunSite:
     rpc = rpc_address(case.options.rpc)
     backend = backend_of(case.signature.template, case.target)
     return {"cpu": _cpu, "cuda": _gpu, "vta": _vta}[backend](case, tvm, rpc)
 
 
-def emulator_for(target: Target) -> Place:
+def emulator_for(target: Target) -> RunSite:
     """A GPU record is lowered for its own target. Templates look at CUDA's architecture."""
     changes: dict[str, str | None] = dict.fromkeys([*target.retired, "host"])
     if target.kind == "cuda" and "arch" not in target.options:
         changes["arch"] = limits_of(target).arch or DEFAULT_ARCH
     text = target.edited(changes)
-    return Place("emulator", text, text, "emulated", None, "TVM's own kernels were emulated", None)
+    return RunSite(
+        "emulator", text, text, "emulated", None, "TVM's own kernels were emulated", None
+    )
 
 
-THIS_CPU = Place("cpu", "llvm", "llvm", "host", None, "", None)
+THIS_CPU = RunSite("cpu", "llvm", "llvm", "host", None, "", None)
 """Where the unscheduled form of a program runs, if the program itself runs elsewhere."""
 
 
-def _cpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
+def _cpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     target = case.target
     if target.kind not in ("llvm", "c"):
         raise Unsupported(f"the legacy engine does not run {target.kind} targets")
     found = tvm.ask("processor", rpc=rpc, own_triple=target.options.get("mtriple"))
-    plan = plan_run(target, Processor(**found), case.options.model)
-    text = _text("llvm", target, dict(plan.options))
-    return Place("cpu", text, _own(target), plan.evidence, plan.device, plan.why, rpc)
+    setup = setup_for(target, Processor(**found), case.options.device_model)
+    text = _text("llvm", target, dict(setup.options))
+    return RunSite("cpu", text, _own(target), setup.evidence, setup.device, setup.why, rpc)
 
 
-def _gpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
+def _gpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     target = case.target
     found = tvm.ask("gpu", rpc=rpc, kind=target.kind)
     changes: dict[str, str | None] = dict.fromkeys([*target.retired, "host"])
@@ -74,10 +76,10 @@ def _gpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
     triple = shlex.quote(processor["triple"])
     host = f"llvm -mtriple={triple}" if is_known else target.options.get("host", "llvm")
     name, text = found["name"], target.edited(changes)
-    return Place(target.kind, text, _own(target), "device", name, f"ran on {name}", rpc, host)
+    return RunSite(target.kind, text, _own(target), "device", name, f"ran on {name}", rpc, host)
 
 
-def _vta(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
+def _vta(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     found = tvm.ask("vta")
     name = f"{found['board']}_{found['hardware']}"
     wanted = _VTA_HARDWARE.search(case.target.model)
@@ -95,7 +97,7 @@ def _vta(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> Place:
     text = f"ext_dev -device=vta -keys=vta,cpu -model={name}"
     evidence: Evidence = "simulated" if simulated else "device"
     why = "ran on VTA's own simulator" if simulated else f"ran on the board {found['board']}"
-    return Place("ext_dev", text, text, evidence, name, why, rpc, found["host"])
+    return RunSite("ext_dev", text, text, evidence, name, why, rpc, found["host"])
 
 
 def _own(target: Target) -> str:
@@ -103,6 +105,6 @@ def _own(target: Target) -> str:
 
 
 def _text(kind: str, target: Target, options: dict[str, str]) -> str:
-    """Templates look at the keys and the model, so those stay whatever the code is built for."""
+    """Templates look at `-keys` and `-model`, so those stay whatever the code is built for."""
     options = {"keys": ",".join(target.keys), "model": target.model, **options}
     return " ".join([kind, *(f"-{name}={shlex.quote(value)}" for name, value in options.items())])

@@ -19,7 +19,7 @@ MAX_STEPS = 2 * 10**10
 _INDEX_TYPES = ("int32", "int64")
 
 
-Run = Callable[[list[Array]], list[Array]]
+RunOnce = Callable[[list[Array]], list[Array]]
 """Runs a function once, and gives what each argument then holds."""
 
 
@@ -35,24 +35,24 @@ class Function(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Problem:
+class KnownAnswer:
     inputs: list[Array]
-    """One for each parameter. Outputs are filled too, so that a cell left unwritten differs."""
+    """An array for each parameter. Outputs are filled too, so that an unwritten cell differs."""
     expected: list[Array]
     outputs: tuple[int, ...]
     """The parameters that the function writes."""
     blank: tuple[int, ...]
-    """Those of them that it does not read."""
+    """The outputs that the function does not read."""
     terms: int
     """The length of the longest sum."""
     epsilon: float
-    """Of the coarsest floating-point type that the function stores; zero if it stores none."""
+    """The machine epsilon of the coarsest float that the function stores, or zero if none."""
     sensitivity: dict[int, float]
     """How far each output moves when the inputs are off by `epsilon`."""
     unscheduled_times: dict[object, float] = field(default_factory=dict)
-    """By machine, so that the records of one workload share the measurement."""
+    """The unscheduled function's time on each device, which all its records share."""
 
-    def judge(self, actual: list[Array]) -> compare.Comparison:
+    def judge(self, actual: list[Array]) -> compare.OutputComparison:
         """The first parameter that differs, or else the output with the largest error."""
         comparisons = [self._compare(number, array) for number, array in enumerate(actual)]
         for number, comparison in enumerate(comparisons):
@@ -67,7 +67,7 @@ class Problem:
             return replace(comparison, reason=reason)
         return max((comparisons[number] for number in self.outputs), key=lambda c: c.max_error)
 
-    def _compare(self, number: int, actual: Array) -> compare.Comparison:
+    def _compare(self, number: int, actual: Array) -> compare.OutputComparison:
         expected = self.expected[number]
         if expected.dtype.kind != "f":
             return compare.compare(actual, expected)
@@ -83,7 +83,7 @@ class Problem:
         return comparison
 
 
-def pose(function: Function, build: Callable[[], Run], seed: int) -> Problem:
+def pose(function: Function, build: Callable[[], RunOnce], seed: int) -> KnownAnswer:
     """Run the unscheduled function, which `build` compiles for this machine."""
     _check_size(function)
     reference = build()
@@ -104,7 +104,7 @@ def pose(function: Function, build: Callable[[], Run], seed: int) -> Problem:
     moves = _sensitivity(reference, inputs, expected, epsilon) if epsilon and terms > 1 else {}
     sensitivity = {number: moves.get(number, 0.0) for number in outputs}
     blank = tuple(number for number in outputs if number not in function.read)
-    return Problem(inputs, expected, outputs, blank, terms, epsilon, sensitivity)
+    return KnownAnswer(inputs, expected, outputs, blank, terms, epsilon, sensitivity)
 
 
 def _check_size(function: Function) -> None:
@@ -120,7 +120,7 @@ def _check_size(function: Function) -> None:
 
 
 def _sensitivity(
-    reference: Run, inputs: list[Array], expected: list[Array], epsilon: float
+    reference: RunOnce, inputs: list[Array], expected: list[Array], epsilon: float
 ) -> dict[int, float]:
     """Move every float to a neighbour, and scale what follows down to the function's precision."""
     rng = np.random.default_rng(0)
