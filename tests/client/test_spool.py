@@ -72,7 +72,7 @@ def test_pieces_go_only_to_their_own_package_and_model(spool, proxy):
 
 @pytest.mark.parametrize("name", [{"model": "RTX 3090"}, {"model": "-x"}, {"draft": "a/b"}])
 def test_a_name_that_the_server_would_refuse_is_refused_at_once(spool, name):
-    with pytest.raises(ValueError, match=r"is no (model|draft) name"):
+    with pytest.raises(ValueError, match=r"is no (device|draft) name"):
         spool("team", **name)
 
 

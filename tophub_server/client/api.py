@@ -19,13 +19,13 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 TRIAL_BATCH = 50
 PUBLISH_TIMEOUT = 3600.0
 DOWNLOAD_TIMEOUT = 120.0
-"""The server rewrites a version for a release before it sends the first byte."""
+"""A download may be slow to start, since the server rewrites the version for a release."""
 
 _Log = Union[bytes, IO[bytes]]
 
 
 def _version_path(source: str) -> str:
-    """The route of `package[@version]`."""
+    """Return the route of `package[@version]`."""
     package, _, version = source.partition("@")
     return f"{_package_path(package)}/versions/{_quoted(version or 'newest')}"
 
@@ -88,7 +88,7 @@ class Client:
 
     @property
     def outage(self) -> str | None:
-        """Why the last read did not reach the server; None if it did."""
+        """Why the last read did not reach the server, or None if it did."""
         return self._outage.cause
 
     def lookup(
@@ -102,7 +102,7 @@ class Client:
         prefer: str = "tvm",
         missing_ok: bool = False,
     ) -> list[dict[str, Any]]:
-        """One Result for each `{"target": …, "workload": …}`, in order.
+        """Return one Result for each `{"target": …, "workload": …}`, in order.
 
         `prefer="device"` picks for the device that asks, and not by TVM's rule. With `missing_ok`,
         a package that does not exist gives the finding `no_package`, and no error.
@@ -134,9 +134,10 @@ class Client:
         draft: str | None = None,
         remeasured: bool = False,
     ) -> dict[str, Any]:
-        """The new Version, or the newest if the log changes nothing. It is safe to repeat.
+        """Publish a log, and return the new Version, or the newest if the log changes nothing.
 
-        `log` is the content, or a seekable file that is open in binary mode. With `draft`, it is
+        It is safe to repeat. `log` is the content, or a seekable file that is open in binary mode.
+        `model` names the device of records whose target names none. With `draft`, the log is
         added to that draft, and the Draft is returned. `remeasured` says that its trials were
         timed beside the stored records, which they then replace whatever those cost.
         """
@@ -156,7 +157,7 @@ class Client:
         return self._publish(_package_path(package) + "/versions", log, query, PUBLISH_TIMEOUT)
 
     def version(self, source: str) -> dict[str, Any]:
-        """The Version that `package[@version]` names."""
+        """Return the Version that `package[@version]` names."""
         content = self._reads.get(
             _version_path(source), lambda _, body: bool(field_of(body, "sha256"))
         )
@@ -166,7 +167,7 @@ class Client:
     def download(
         self, source: str, *, for_tvm: str | None = None, team: str | None = None
     ) -> bytes:
-        """The log of `package[@version]`: as stored, or keyed for one TVM release.
+        """Return the log of `package[@version]`, as stored, or keyed for one TVM release.
 
         With `for_tvm`, `team` names a package whose records take the place of this one's.
         """
@@ -178,20 +179,20 @@ class Client:
         )
 
     def packages(self) -> list[dict[str, Any]]:
-        """Each package, with the names of its versions."""
+        """List the packages, with the names of their versions."""
         return list(self._call("GET", "/v1/packages", "packages")["packages"])
 
     def diff(self, package: str, old: str, new: str = "newest") -> dict[str, Any]:
-        """The Diff between two versions of a package."""
+        """Return the Diff between two versions of a package."""
         query = {"from": old, "to": new}
         return self._call("GET", _package_path(package) + "/diff", "entries", query=query)
 
     def refuted(self, source: str) -> list[dict[str, Any]]:
-        """A Finding for each record of `package[@version]` that is refuted or retired."""
+        """Return a Finding for each record of `package[@version]` that is refuted or retired."""
         return list(self._call("GET", _version_path(source) + "/refuted", "findings")["findings"])
 
     def misses(self, *, limit: int = 100, state: str = "open") -> dict[str, Any]:
-        """The miss list, by the time at stake: open, tuning, answered, given_up or all."""
+        """Return the miss list. `state` is open, tuning, answered, given_up or all."""
         return self._call("GET", "/v1/misses", "misses", query={"limit": limit, "state": state})
 
     def set_miss_state(self, miss_id: str, state: str, reason: str = "") -> None:
@@ -205,7 +206,7 @@ class Client:
             self._transport.json("POST", "/v1/functions", list(workload))
 
     def function(self, structural_hash: str) -> list[str]:
-        """A workload that was sent. Its hash is the sender's word, so work it out again."""
+        """Return a workload that was sent. Its hash is only the sender's word, so check it."""
         return list(self._transport.json("GET", f"/v1/functions/{_quoted(structural_hash)}"))
 
     def add_trials(self, package: str, trials: Sequence[Mapping[str, Any]]) -> None:
@@ -215,7 +216,7 @@ class Client:
             self._transport.json("POST", _package_path(package) + "/trials", batch)
 
     def trials(self, package: str, workload: Sequence[Any], target: str) -> list[dict[str, Any]]:
-        """The kept trials of one operator on the target's device, oldest first."""
+        """Return the kept trials of one operator on the target's device, oldest first."""
         path, query = (
             _package_path(package) + "/trials",
             {"workload": json.dumps(workload), "target": target},
@@ -223,7 +224,7 @@ class Client:
         return list(self._call("GET", path, "trials", query=query)["trials"])
 
     def drafts(self, package: str) -> list[dict[str, Any]]:
-        """A package's drafts. `package@draft:NAME` names one wherever a version is read."""
+        """List a package's drafts. `package@draft:NAME` names one wherever a version is read."""
         return list(self._call("GET", _package_path(package) + "/drafts", "drafts")["drafts"])
 
     def promote(
@@ -246,7 +247,7 @@ class Client:
         return self._call("POST", path, "sha256", {"to": to, "reason": reason})
 
     def events(self, package: str, *, limit: int = 100) -> dict[str, Any]:
-        """A package's event log, the newest first."""
+        """Return a package's event log, the newest first."""
         return self._call(
             "GET", _package_path(package) + "/events", "events", query={"limit": limit}
         )
@@ -281,12 +282,12 @@ class Client:
     def start_validation(
         self, source: str, *, engine: str = "current", lines: Sequence[int] = ()
     ) -> dict[str, Any]:
-        """Have the server run a version's records, or those on `lines`. Returns the Job."""
+        """Have the server run a version's records, or those on `lines`. Return the Job."""
         query = {"engine": engine, "line": lines}
         return self._call("POST", _version_path(source) + "/validations", "id", query=query)
 
     def validation(self, job_id: str) -> dict[str, Any]:
-        """The Job, with its verdicts so far."""
+        """Return a validation Job, with its verdicts so far."""
         return self._call("GET", f"/v1/validations/{_quoted(job_id)}", "id")
 
     def start_tuning(
@@ -299,7 +300,7 @@ class Client:
         draft: str | None = None,
         engine: str = "current",
     ) -> dict[str, Any]:
-        """Have the server tune these kernels, or else the open misses. Returns the job."""
+        """Have the server tune these kernels, or else the open misses. Return the job."""
         body = {
             "kernels": kernels,
             "minutes": minutes,
@@ -310,18 +311,18 @@ class Client:
         return self._call("POST", _package_path(package) + "/tunings", "id", body)
 
     def tuning(self, job_id: str) -> dict[str, Any]:
-        """The tuning job, with its progress and its results so far."""
+        """Return a tuning job, with its progress and its results so far."""
         return self._call("GET", f"/v1/tunings/{_quoted(job_id)}", "id")
 
     def create_token(
         self, name: str, packages: Sequence[str] = (), *, drafts_only: bool = False
     ) -> dict[str, Any]:
-        """A token that may write these packages or patterns. Only this answer has its secret."""
+        """Make a token that writes these packages or patterns. Only this answer has its secret."""
         body = {"name": name, "packages": packages, "drafts_only": drafts_only}
         return self._call("POST", "/v1/tokens", "token", body)
 
     def tokens(self) -> list[dict[str, Any]]:
-        """Every token, without its secret."""
+        """List the tokens, without their secrets."""
         return list(self._call("GET", "/v1/tokens", "tokens")["tokens"])
 
     def revoke_token(self, name: str) -> None:
@@ -329,7 +330,7 @@ class Client:
         self._transport.json("DELETE", f"/v1/tokens/{_quoted(name)}")
 
     def export(self) -> Iterator[bytes]:
-        """An archive of all that the server holds, in pieces."""
+        """Yield an archive of all that the server holds, in pieces."""
         with self._transport.open("GET", "/v1/archive", timeout=PUBLISH_TIMEOUT) as reply:
             yield from iter(lambda: reply.body.read(1 << 20), b"")
 
@@ -338,7 +339,7 @@ class Client:
         self._transport.json("POST", "/v1/archive", body=archive, timeout=PUBLISH_TIMEOUT)
 
     def _pinned(self, source: str) -> str:
-        """So that a retry cannot act on the same line of the version that it has just made."""
+        """Return the route of a fixed version, so that a retry cannot act on a newer one."""
         return _version_path("{package}@{version}".format_map(self.version(source)))
 
     def _publish(
@@ -352,7 +353,7 @@ class Client:
     def _call(
         self, method: str, path: str, field: str, document: Any = None, **options: Any
     ) -> dict[str, Any]:
-        """An answer that is not cached. One without `field` is not a TopHub server's."""
+        """Make an uncached request. An answer without `field` is not a TopHub server's."""
         answer = self._transport.json(method, path, document, **options)
         if not (isinstance(answer, dict) and field in answer):
             raise self._transport.stranger()

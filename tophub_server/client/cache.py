@@ -24,11 +24,11 @@ class Entry(NamedTuple):
     etag: str
     content: bytes
     confirmed: float
-    """When the server last gave or confirmed it."""
+    """The time at which the server last gave or confirmed this answer."""
 
 
 class Cache:
-    """A file for each answer: a checksum line, an ETag line, and the content."""
+    """Keeps a file for each answer: a checksum line, an ETag line, and the content."""
 
     def __init__(self, folder: Path, url: str) -> None:
         self._folder, self._url = folder, url

@@ -19,16 +19,16 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 class _Connection(http.client.HTTPConnection):
     def connect(self) -> None:
-        """An upload may take an hour to be answered, but a live host connects at once."""
+        """Connect within a short limit, even if the answer itself may take an hour."""
         patience = self.timeout
         self.timeout = min(patience or CONNECT_TIMEOUT, CONNECT_TIMEOUT)
         super().connect()
         self.sock.settimeout(patience)
 
     def request(self, *arguments: Any, **options: Any) -> None:
-        """A server that refuses an upload answers and hangs up while the body is being sent.
+        """Send a request, and ignore a hang-up while its body is being sent.
 
-        Its answer is still there to be read. If it is not, reading fails in turn.
+        A server that refuses an upload answers early. If there is no answer, reading fails in turn.
         """
         self.connect()
         try:
@@ -44,7 +44,7 @@ class _SecureConnection(_Connection, http.client.HTTPSConnection):
 class _Handler(urllib.request.AbstractHTTPHandler):
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        """Loading the trusted certificates takes longer than a lookup does."""
+        """The context is made once, since loading certificates takes longer than a lookup."""
         return ssl.create_default_context()
 
     def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
@@ -57,7 +57,7 @@ class _Handler(urllib.request.AbstractHTTPHandler):
 
 
 def opener_for(host: str) -> urllib.request.OpenerDirector:
-    """It returns every status, and follows no redirect: urllib would turn a POST into a GET."""
+    """Make an opener that returns every status. A redirect would turn a POST into a GET."""
     opener = urllib.request.OpenerDirector()
     opener.addheaders = []
     opener.add_handler(_Handler())
@@ -68,7 +68,7 @@ def opener_for(host: str) -> urllib.request.OpenerDirector:
 
 
 class _Body(io.RawIOBase):
-    """Read in pieces, http.client ends a body that was cut short as it ends a whole one."""
+    """A response body that raises if it is cut short, which http.client does not report."""
 
     def __init__(self, response: http.client.HTTPResponse, url: str) -> None:
         self._response, self._url = response, url
@@ -91,7 +91,7 @@ class _Body(io.RawIOBase):
 
 
 def body_of(response: http.client.HTTPResponse, url: str) -> IO[bytes]:
-    """The decoded body. Where it is not whole, reading raises `Unreachable`."""
+    """Return the decoded body. If it is cut short, reading it raises `Unreachable`."""
     return io.BufferedReader(_Body(response, url))
 
 

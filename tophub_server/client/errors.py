@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 PASSING_STATUSES = (429, 502, 503, 504)
-"""Answers of a server that is busy or restarting, or of the proxy before one that is down."""
+"""These statuses come from a server that is busy or restarting, or from its proxy."""
 
 
 class TopHubError(Exception):
@@ -41,7 +41,7 @@ class ServerError(TopHubError):
 
 
 def is_outage(error: TopHubError) -> bool:
-    """Whether the server failed, as opposed to saying no."""
+    """Tell whether the server failed, as opposed to saying no."""
     if isinstance(error, ServerError):
         return error.status >= 500 or error.status in PASSING_STATUSES
     return isinstance(error, Unreachable)

@@ -12,7 +12,7 @@ from typing import Any
 
 
 def user_folder(variable: str, xdg_variable: str, xdg_default: str, name: str) -> Path:
-    """The folder that `variable` names, or one under the user's XDG folder."""
+    """Return the folder that `variable` names, or one under the user's XDG folder."""
     if os.environ.get(variable):
         return Path(os.environ[variable])
     # Unlike Path.home(), this does not raise for a container's user who has no home.
@@ -25,7 +25,7 @@ def digest(value: Any) -> str:
 
 
 def replace_file(path: Path, content: bytes, *, mode: int = 0o666, durable: bool = True) -> None:
-    """Other processes see the old file or the new one, and never a part."""
+    """Write a file so that other processes see the old one or the new one, and never a part."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

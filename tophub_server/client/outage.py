@@ -20,7 +20,7 @@ class Outage:
 
     @contextmanager
     def guard(self, *, insist: bool = False) -> Iterator[None]:
-        """Around a request. During the rest it raises `Unreachable` at once, unless `insist`."""
+        """Wrap a request. Soon after a failure, raise `Unreachable` at once, unless `insist`."""
         start = time.monotonic()
         if self.cause and start < self._until and not insist:
             raise Unreachable(self.cause)

@@ -14,7 +14,7 @@ from tophub_server.client.transport import Reply, Transport
 
 BATCH = 500
 SECONDS_PER_QUERY = 0.1
-"""Added to the time limit of a batch: a miss has to be explained, and perhaps given a default."""
+"""Each query adds this to a batch's time limit, since a miss takes time to explain."""
 
 logger = logging.getLogger("tophub_server.client")
 
@@ -87,7 +87,7 @@ class Reads:
         is_ours: Callable[[Reply, bytes], bool],
         **options: Any,
     ) -> bytes:
-        """The server's present answer. `is_ours` keeps a proxy's page out of the cache."""
+        """Return the server's present answer. `is_ours` keeps a proxy's page out of the cache."""
         held = self._cache.get(key) if self._cache else None
         headers = {"If-None-Match": held.etag} if held and held.etag else {}
         with self._outage.guard():

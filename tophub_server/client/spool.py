@@ -19,9 +19,9 @@ from tophub_server.client.outage import Outage
 UPLOAD_TIMEOUT = 60.0
 """A tuner waits for its uploads. One that takes longer is sent again, which does no harm."""
 MAX_HALVINGS = 5
-"""Of a refused log. If every piece is at fault, it costs 63 requests to find that out."""
+"""A refused log is halved this often. If every piece is at fault, that costs 63 requests."""
 _REFUSALS = (413, 422)
-_MODEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")
+_DEVICE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")
 _DRAFT = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 logger = logging.getLogger("tophub_server.client")
@@ -36,9 +36,8 @@ class Spool:
     """Pieces of a log for one package, in any format whose pieces can be joined end to end.
 
     A piece is a file from `add` until the server has it, so it outlives an outage, Ctrl-C and a
-    crash. Any process's `send` takes all that wait for the same server, package, model and
-    draft.
-    Neither method raises for a fault of the server or the disk: each logs a warning.
+    crash. Any process's `send` takes all that wait for the same server, package, device and
+    draft. Neither method raises for a fault of the server or the disk: each logs a warning.
 
     Args:
         folder: by default `TOPHUB_SPOOL`, or one in the user's state folder.
@@ -56,20 +55,20 @@ class Spool:
         model: str | None = None,
         draft: str | None = None,
     ) -> None:
-        _check_name("model", model, _MODEL, "up to 100 letters, digits and _ . + -")
+        _check_name("device", model, _DEVICE, "up to 100 letters, digits and _ . + -")
         _check_name("draft", draft, _DRAFT, "up to 64 letters, digits and _ . -")
         root = folder or user_folder("TOPHUB_SPOOL", "XDG_STATE_HOME", "~/.local/state", "spool")
         name = re.sub(r"[^A-Za-z0-9_-]", "_", package)[:64]
         destination = [client.url, package, model, *([draft] if draft else [])]
         self.folder = Path(root, f"{name}-{digest(destination)[:12]}").absolute()
-        """Its `*.log` files wait; those that the server refused are in `refused` below it."""
-        self._client, self._package, self._message, self._model = client, package, message, model
+        """Pieces wait in this folder as `*.log` files. Refused ones move to `refused` below it."""
+        self._client, self._package, self._message, self._device = client, package, message, model
         self._draft = draft or None
         self._unsaved: dict[str, bytes] = {}
         self._outage = Outage()
 
     def __len__(self) -> int:
-        """How many pieces wait."""
+        """Count the pieces that wait."""
         return len(self._names())
 
     def add(self, piece: bytes) -> None:
@@ -86,7 +85,7 @@ class Spool:
             self._unsaved[name] = piece
 
     def send(self, *, insist: bool = True) -> dict[str, Any] | None:
-        """Upload what waits, as one log. Returns the Version or Draft, or None if none came of it.
+        """Upload what waits, as one log. Return the Version or Draft, or None if none came of it.
 
         Without `insist`, a server that has just failed is not tried again for a while.
         """
@@ -121,7 +120,7 @@ class Spool:
         return pieces
 
     def _upload(self, pieces: list[_Piece], halvings: int) -> dict[str, Any] | None:
-        """A refused log is halved, so that one bad piece does not hold up the rest."""
+        """Upload pieces as one log. If it is refused, halve it, so that the good pieces get in."""
         if not pieces:
             return None
         try:
@@ -129,7 +128,7 @@ class Spool:
                 self._package,
                 _joined(pieces),
                 message=self._message,
-                model=self._model,
+                model=self._device,
                 draft=self._draft,
                 timeout=UPLOAD_TIMEOUT,
             )

@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 class Reply(NamedTuple):
     status: int
     headers: Mapping[str, str]
-    """Names are in lower case."""
+    """The headers' names are in lower case."""
     body: IO[bytes]
 
 
@@ -66,7 +66,7 @@ class Transport:
         return Unreachable(f"{self.url} does not answer like a TopHub server")
 
     def fetch(self, method: str, path: str, **options: Any) -> tuple[Reply, bytes]:
-        """The reply and its whole body. The options are those of `open`."""
+        """Return the reply and its whole body. The options are those of `open`."""
 
         def attempt() -> tuple[Reply, bytes]:
             with self._send(method, path, **options) as response:
@@ -80,7 +80,7 @@ class Transport:
 
     @contextmanager
     def open(self, method: str, path: str, **options: Any) -> Iterator[Reply]:
-        """The reply, to be read in pieces. A 304 is a reply like any other.
+        """Yield the reply, to be read in pieces. A 304 is a reply like any other.
 
         The options are `query`, `headers`, `timeout` and `body`: JSON as bytes, or a seekable file.
         """
@@ -163,7 +163,7 @@ def _host(url: str) -> str:
 
 
 def _describe(body: bytes | IO[bytes] | None) -> dict[str, str]:
-    """The headers for a body. A file is rewound, since this may be a second attempt."""
+    """Return the headers for a body. Rewind a file, since this may be a second attempt."""
     if body is None:
         return {}
     if isinstance(body, bytes):
@@ -174,6 +174,6 @@ def _describe(body: bytes | IO[bytes] | None) -> dict[str, str]:
 
 
 def _failure(error: Unreachable, cause: object) -> Exception:
-    """A time limit that has run out is not waited for again, and a certificate stays bad."""
+    """Mark an error for a retry, unless its cause is a timeout or a bad certificate."""
     is_final = isinstance(cause, (socket.timeout, ssl.SSLCertVerificationError))
     return error if is_final else _Retry(error)

@@ -14,7 +14,7 @@ from tophub_server.integrations.autotvm.outcomes import Fit, Status
 from tophub_server.integrations.autotvm.questions import Question
 
 HANDICAP = 1e4
-"""Seconds, added to a cost for each package before its own.
+"""A record's cost rises by this many seconds for each package that is asked before its own.
 
 Of an operator's templates Relay takes the cheapest, but a time from another package or device may
 be from a faster machine. So the fit decides first, then the order of packages, and last the cost.
@@ -54,12 +54,12 @@ class Asker:
         self._outage: str | None = None
 
     def notes(self) -> list[str]:
-        """What there is to say about the whole build."""
+        """Return the remarks about the whole build."""
         down = f"The server was down, so answers came from the cache: {self._outage}"
         return [*([down] if self._outage else []), *(self._lock.notes if self._lock else [])]
 
     def stored(self, question: Question) -> Answer:
-        """A miss is not counted here, since another template may yet answer the operator."""
+        """Look up a record. A miss is not counted yet, since another template may have one."""
         rule = locking.rule(self._lock, question) if self._lock else {}
         result = self._result(question, count=False, **rule)
         if result is None:
@@ -121,7 +121,7 @@ class Asker:
         return [*self._first, *(source.partition("@")[0] for source in usual)]
 
     def _first_and_usual(self, question: Question) -> list[str]:
-        """The server chooses the usual packages by the target, and names them in any Result."""
+        """Return the `first` packages, then those that the server searches for this target."""
         if question.target not in self._usual:
             (result,) = self._client.lookup([question.to_json()], count=False)
             self._usual[question.target] = result["searched"]
@@ -131,14 +131,14 @@ class Asker:
 
 
 def _config(document: dict[str, Any], cost: float) -> Any:
-    """Only the config is decoded, so the record's target need not be one that this TVM knows."""
+    """Decode a config alone, since this TVM may not know its record's target."""
     config = ConfigEntity.from_json_dict(document)
     config.cost = cost
     return config
 
 
 def _reasons(result: dict[str, Any]) -> tuple[str, ...]:
-    """The findings worth a line in the summary, which mentions an outage once for all."""
+    """Return the findings that deserve a line in the summary. An outage has a note of its own."""
     reasons, is_miss = [], result["record"] is None
     for finding in result["findings"]:
         if finding["code"] == "sibling_template":

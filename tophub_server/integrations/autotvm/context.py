@@ -1,4 +1,4 @@
-"""The dispatch context."""
+"""The dispatch context through which an AutoTVM build asks the server."""
 
 from __future__ import annotations
 
@@ -70,15 +70,15 @@ class TopHub(DispatchContext):  # type: ignore[misc]
         self._rewritten: dict[Question, Any] = {}
         self._outcomes: dict[Question, Outcome] = {}
         self._candidates: list[Question] | None = None
-        """While Relay chooses a template for an operator, those that it has asked about."""
+        """The templates that Relay has asked about while it chooses one for an operator."""
 
     @property
     def outcomes(self) -> list[Outcome]:
-        """One for each distinct operator of the last `with` block, in order."""
+        """The outcome of each distinct operator of the last `with` block, in order."""
         return list(self._outcomes.values())
 
     def summary(self) -> str:
-        """The counts, then each repair and each miss with its cause."""
+        """Return the counts, then each repair and each miss with its cause."""
         return summarise(self.outcomes, self._asker.notes())
 
     def __enter__(self) -> TopHub:
@@ -106,7 +106,7 @@ class TopHub(DispatchContext):  # type: ignore[misc]
             self._lock.save()
 
     def update(self, target: Any, workload: Any, cfg: Any) -> None:
-        """TVM has rewritten an operator's layout, and hands its config on to the new key."""
+        """Keep an operator's config under the new key that TVM gives it with another layout."""
         # As in ApplyHistoryBest: no other template may outbid the one that the layout was made for.
         cfg.cost = 0
         self._rewritten[question_of(target, workload)] = cfg
@@ -134,7 +134,7 @@ class TopHub(DispatchContext):  # type: ignore[misc]
         return answer if outer.is_fallback else Answer("local", outer)
 
     def _select(self, select: Callable[[], Any]) -> Any:
-        """Lets Relay choose a template, and choose again if a suggestion gives it a config."""
+        """Let Relay choose a template, and choose again if a suggestion gives it a config."""
         chosen, candidates = self._with_candidates(select)
         workload = plain(get_workload(chosen[1]))
         question = next((asked for asked in candidates if asked.workload == workload), None)
@@ -151,7 +151,7 @@ class TopHub(DispatchContext):  # type: ignore[misc]
             self._candidates = enclosing
 
     def _settle(self, question: Question, candidates: Sequence[Question]) -> bool:
-        """Notes the outcome of the template in use. True if a suggestion has just replaced it."""
+        """Record the chosen template's outcome. Return whether it has just got a suggestion."""
         is_new = question not in self._outcomes
         if is_new:
             answer = self._answers[question]
@@ -176,7 +176,7 @@ class TopHub(DispatchContext):  # type: ignore[misc]
         return is_new and outcome.status == "suggested"
 
     def _with_suggestion(self, question: Question, candidates: Sequence[Question]) -> Question:
-        """The first template that gets a suggestion, TVM's own choice being asked first."""
+        """Return the first template that gets a suggestion, starting with TVM's own choice."""
         if not self._suggest:
             return question
         before = self._answers[question]

@@ -18,7 +18,7 @@ TVM_RULES: list[dict[str, Any]] = [{"prefer": "tvm", "same_model": same} for sam
 
 
 def rule(lock: LockFile, question: Question) -> dict[str, Any]:
-    """The lookup options that picked the held record, if they are not the build's own."""
+    """Return the lookup options that picked the held record, if they are not the build's own."""
     name = RULE + json.dumps(question.workload)
     held = lock.answers(question.target).get(name) if question.target in lock.targets() else None
     if held is not None and held not in TVM_RULES:
@@ -33,7 +33,7 @@ def hash_of(record: dict[str, Any] | None) -> str | None:
 def hold_record(
     lock: LockFile, question: Question, record: dict[str, Any] | None, why: Sequence[str]
 ) -> None:
-    """Holds a question's first record. Another one later is an error: the first was withdrawn."""
+    """Hold a question's first record. Raise if another comes later, as after a retirement."""
     held = lock.answers(question.target)
     held.update(MARK)
     if held.setdefault(json.dumps(question.workload), hash_of(record)) != hash_of(record):
@@ -44,7 +44,7 @@ def hold_record(
 def hold_suggestion(
     lock: LockFile, question: Question, offered: list[Any] | None
 ) -> list[Any] | None:
-    """Returns the knobs that the build was first given, whatever the server suggests today."""
+    """Return the knobs that the build was first given, whatever the server suggests today."""
     name = SUGGESTION + json.dumps(question.workload)
     held: list[Any] | None = lock.answers(question.target).setdefault(name, offered)
     if held is not None and not _are_knobs(held):

@@ -20,7 +20,7 @@ MAX_TRIES = 1_000_000
 
 
 def migrate(lock: LockFile, client: Client, same_model: bool) -> None:
-    """Changes `lock` in memory. The file is rewritten when the build has succeeded."""
+    """Change `lock` in memory. The file is rewritten when the build has succeeded."""
     # That release's `same_model` let another processor's record win, so both may have to be tried.
     rules = [rule for rule in locking.TVM_RULES if same_model or not rule["same_model"]]
     for target in lock.targets():
@@ -42,7 +42,7 @@ def migrate(lock: LockFile, client: Client, same_model: bool) -> None:
 def _migrate_workload(
     held: dict[str, Any], workload: str, rules: list[dict[str, Any]], ask: Callable[..., Any]
 ) -> None:
-    """An entry that cannot be repeated keeps its hash, and fails only a build that asks for it."""
+    """Rewrite one workload's entries. One that cannot be repeated fails only builds that ask."""
     suggestion = locking.SUGGESTION + workload
     is_hashed = isinstance(held.get(suggestion), str)
     for rule in rules:
@@ -58,7 +58,7 @@ def _migrate_workload(
 
 
 def _variations(knobs: list[Any]) -> Iterator[list[Any]]:
-    """Yields each config that a CPU template may have been given, the fewest changes first."""
+    """Yield each config that a CPU template may have been given, the fewest changes first."""
     others = [[value for value in _values(knob) if value != knob[2]] for knob in knobs]
     for count in range(len(knobs) + 1):
         for changed in itertools.combinations(range(len(knobs)), count):

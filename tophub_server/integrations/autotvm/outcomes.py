@@ -28,7 +28,7 @@ class Outcome:
     target: str
     workload: tuple[Any, ...]
     source: str | None
-    """Such as `arm_cpu@v0.06 line 1127`."""
+    """Where the record is stored, such as `arm_cpu@v0.06 line 1127`."""
     reasons: tuple[str, ...]
     """What was repaired, why it missed, or what to know about the hit."""
     fit: Fit | None = None
@@ -53,7 +53,7 @@ class MissingSchedule(TopHubError):
 
 
 def summarise(outcomes: Sequence[Outcome], notes: Sequence[str]) -> str:
-    """The counts, then each operator about which there is something to say, misses last."""
+    """Return the counts, then each operator that has a remark, with the misses last."""
     counts = Counter(outcome.status for outcome in outcomes)
     parts = [f"{counts['hit']} hit", f"{counts['migrated']} migrated"]
     parts += [f"{counts[status]} {status}" for status in ("local", "suggested") if counts[status]]
@@ -67,5 +67,5 @@ def summarise(outcomes: Sequence[Outcome], notes: Sequence[str]) -> str:
 
 
 def _printable(text: str) -> str:
-    """Messages quote other people's logs, which must not be able to drive the terminal."""
+    """Escape control characters, so that a quoted log cannot drive the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

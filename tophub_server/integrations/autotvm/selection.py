@@ -19,7 +19,7 @@ _OTHER_TUNERS = ("relay.backend.use_auto_scheduler", "relay.backend.use_meta_sch
 
 @contextmanager
 def wrapped(wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """Has each selection go through `wrapper`, which is given a function that runs it."""
+    """Have each selection go through `wrapper`, which is given a function that runs it."""
     module = _compiler()
     original = module.select_implementation
 
@@ -39,7 +39,7 @@ def is_extracting_tasks() -> bool:
 
 
 def has_another_tuner() -> bool:
-    """Under Ansor or MetaSchedule, Relay still asks for configs, and then schedules without."""
+    """Tell whether Ansor or MetaSchedule drives the build. Relay then ignores its configs."""
     config = PassContext.current().config
     return any(name in config and bool(config[name]) for name in _OTHER_TUNERS)
 

@@ -1,4 +1,4 @@
-"""The tuning callback."""
+"""The callback through which an AutoTVM tuner publishes its trials."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Uploader:
         if "@" in package:
             raise ValueError(f"an upload makes the next version, so name no version: {package!r}")
         self.version: dict[str, Any] | None = None
-        """The Version that the last upload gave; with `draft`, the Draft."""
+        """The Version that the last upload gave, or with `draft`, the Draft."""
         self._spool = Spool(
             client or Client(), package, folder=spool, message=message, model=model, draft=draft
         )
@@ -64,7 +64,7 @@ class Uploader:
             self._send(insist=False)
 
     def flush(self) -> bool:
-        """Upload what waits, from earlier runs too. Returns whether nothing is left waiting."""
+        """Upload what waits, from earlier runs too. Return whether nothing is left waiting."""
         return self._send(insist=True)
 
     def _send(self, *, insist: bool) -> bool:
@@ -86,5 +86,5 @@ class Uploader:
 
 
 def _has_finished(tuner: Any) -> bool:
-    """`ttl` is how many trials are left before the limit or early stopping."""
+    """Tell whether a task is over. `ttl` counts the trials left before it stops."""
     return tuner is not None and (tuner.ttl <= 0 or not tuner.has_next())
