@@ -2,15 +2,17 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
-import typer.main
-
-from tophub_server.cli import app
+from docs.cli import reference
+from tests.support.servers import Server
 from tophub_server.service.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PATTERNS = "*.md", "docs/*.md", "benchmarks/*.md", "schedules/*.md"
+PAGES = {path: path.read_text() for pattern in PATTERNS for path in ROOT.glob(pattern)}
 
 
 def test_every_setting_is_documented():
@@ -18,19 +20,8 @@ def test_every_setting_is_documented():
     assert [name for name in Settings.model_fields if f"TOPHUB_{name.upper()}" not in manual] == []
 
 
-def commands(group, prefix):
-    for name in getattr(group, "commands", ()):
-        command = group.get_command(typer.Context(group), name)
-        yield f"{prefix} {name}", command
-        yield from commands(command, f"{prefix} {name}")
-
-
-def test_the_reference_has_every_command_and_option():
-    sections = re.split(r"^#+ `(.*)`$", PAGES[ROOT / "docs/cli.md"], flags=re.MULTILINE)
-    reference = dict(zip(sections[1::2], sections[2::2], strict=True))
-    for name, command in commands(typer.main.get_command(app), "tophub"):
-        options = {flag for option in command.params for flag in option.opts if flag[:2] == "--"}
-        assert {flag for flag in options if flag not in reference[name]} == set(), name
+def test_the_reference_is_what_the_commands_say():
+    assert PAGES[ROOT / "docs/cli.md"] == reference(), "run `python -m docs.cli`"
 
 
 def test_every_link_leads_somewhere():
@@ -44,12 +35,40 @@ def test_every_link_leads_somewhere():
                 assert anchor in slugs, (page.name, file, anchor)
 
 
-def test_the_readmes_first_commands_print_what_it_shows(server):
-    session = PAGES[ROOT / "README.md"].split("```console\n")[1].split("```")[0]
-    steps = re.findall(r"^\$ tophub (.*(?:\n    .*)?)\n((?:[^$].*\n)*)", session, re.MULTILINE)
-    assert len(steps) == 3
-    for command, shown in steps:
-        run = server.cli(*shlex.split(command, comments=True))
-        assert run.returncode == 0, run.stdout + run.stderr
-        for line in shown.splitlines():
-            assert line.removesuffix(" …") in run.stdout
+def steps(page):
+    """Each command of a page's console blocks, with the lines that it is shown to print."""
+    session = "".join(re.findall(r"```console\n(.*?)```", PAGES[ROOT / page], re.DOTALL))
+    return re.findall(r"^\$ (?!source)(.*(?:\n    .*)?)\n((?:[^$].*\n)*)", session, re.MULTILINE)
+
+
+def assert_prints(command, shown, server, folder):
+    """Spacing is free, and an ellipsis stands for any text."""
+    program, *arguments = shlex.split(command, comments=True)
+    start = {"tophub": [sys.executable, "-m", "tophub_server"], "python": [sys.executable]}[program]
+    run = subprocess.run(
+        [*start, *arguments], env=server.env, cwd=folder, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    for line in shown.splitlines():
+        pattern = ".*".join(re.escape(" ".join(part.split())) for part in line.split("…"))
+        assert re.search(pattern, " ".join(run.stdout.split())), (line, run.stdout)
+
+
+def test_the_readmes_first_commands_print_what_it_shows(server, tmp_path):
+    assert len(steps("README.md")) == 3
+    for command, shown in steps("README.md"):
+        assert_prints(command, shown, server, tmp_path)
+
+
+def test_the_tutorial_leads_from_a_miss_to_a_hit(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    with Server(tmp_path / "server") as server:
+        for command, shown in steps("docs/tutorial.md"):
+            assert_prints(command.replace("--minutes 1", "--minutes 0"), shown, server, tmp_path)
+        assert server.get("/v1/packages/tutorial/versions/newest").json()["records"] == 2
+
+
+def test_the_clients_example_prints_a_suggestion(server):
+    example = PAGES[ROOT / "docs/clients.md"].split("```python\n")[-1].split("```")[0]
+    printed = subprocess.check_output([sys.executable, "-c", example], env=server.env, text=True)
+    assert printed.startswith("miss Not measured")
