@@ -71,4 +71,4 @@ def test_the_tutorial_leads_from_a_miss_to_a_hit(tmp_path):
 def test_the_clients_example_prints_a_suggestion(server):
     example = PAGES[ROOT / "docs/clients.md"].split("```python\n")[-1].split("```")[0]
     printed = subprocess.check_output([sys.executable, "-c", example], env=server.env, text=True)
-    assert printed.startswith("miss Not measured")
+    assert printed.startswith("miss the template's usual tiles")

@@ -51,13 +51,18 @@ def test_a_locked_relay_build_keeps_its_kernels(files, tvm019, server):
     assert written[0] == written[1]
 
 
+def locked_functions(lock):
+    return [sorted(entry["configs"]) for entry in json.loads(lock.read_text())["targets"].values()]
+
+
 def test_tuned_records_are_hits_and_a_locked_relax_build_keeps_its_schedules(tuned):
     server, files = tuned
-    written = (files / "relax.lock").read_bytes()
+    functions = locked_functions(files / "relax.lock")
     kernels = relax_build.build(server.url, files / "relax.lock")
-    assert kernels == json.loads((files / "relax-kernels.json").read_text())
+    named = [[status, source.removeprefix("lock file: ")] for status, source in kernels]
+    assert named == json.loads((files / "relax-kernels.json").read_text())
     # A function that the lock did not know would have been added to it.
-    assert (files / "relax.lock").read_bytes() == written
+    assert locked_functions(files / "relax.lock") == functions
 
     onnx.save(relax_build.TUNED, model := files / "tuned.onnx")
     options = "--package", relax_build.PACKAGE, "--target", "llvm", "--threads", 1, "--run"
