@@ -4,7 +4,7 @@ import json
 import re
 import threading
 import tracemalloc
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -18,8 +18,7 @@ from tests.support.pages import judge, twin
 from tests.support.servers import ADMIN_TOKEN, Calls, free_port, wait_until
 from tests.support.trials import TARGET, layers, transposed, trial
 from tophub_server.api.app import create_app
-from tophub_server.api.lanes import READING_THREADS
-from tophub_server.core import pacing
+from tophub_server.api.threads import READERS
 from tophub_server.core.verdicts import Verdict
 from tophub_server.service import eligibility
 from tophub_server.service.lookups.cached import Ask, Lookups, Scope
@@ -36,8 +35,9 @@ WRONG = Verdict("wrong_result", "host", "4 of 8 outputs differ", engine="legacy"
 class Live(Calls):
     """The application on a socket, and in this process so that its work can be watched."""
 
-    def __init__(self, http, service):
-        self.http, self.service, self.port = http, service, http.base_url.port
+    def __init__(self, http, context):
+        self.http, self.port = http, http.base_url.port
+        self.service, self.threads = context.service, context.threads
 
 
 @pytest.fixture
@@ -49,28 +49,23 @@ def live(tmp_path):
     wait_until(lambda: server.started, "the server")
     headers, url = {"Authorization": f"Bearer {ADMIN_TOKEN}"}, f"http://127.0.0.1:{port}"
     with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as http:
-        yield Live(http, app.state.context.service)
+        yield Live(http, app.state.context)
     server.should_exit = True
     thread.join()
 
 
 class Making:
-    """Counts the channels that are begun and finished, and keeps them at work until `go_on`."""
+    """Counts the channels that are begun, and keeps them at work until `go_on`."""
 
     def __init__(self, monkeypatch):
-        self.begun = self.ended = self.finished = 0
+        self.begun = 0
         self.go_on = threading.Event()
         real = channel.for_tvms_cache
 
         def held_up(*arguments):
             self.begun += 1
-            try:
-                while not self.go_on.wait(0.002):
-                    pacing.checkpoint()
-                yield from real(*arguments)
-                self.finished += 1
-            finally:
-                self.ended += 1
+            self.go_on.wait()
+            return real(*arguments)
 
         monkeypatch.setattr(channel, "for_tvms_cache", held_up)
 
@@ -92,7 +87,7 @@ def test_lookups_health_and_uploads_go_on_while_every_reader_is_busy(live, makin
     with ExitStack() as stack:
         waiting = [
             stack.enter_context(load.send(live.port, load.request(CHANNEL)))
-            for _ in range(3 * READING_THREADS)
+            for _ in range(3 * READERS)
         ]
         wait_until(lambda: making.begun, "the channel")
         assert live.get("/healthz").json()["status"] == "ok"
@@ -122,16 +117,19 @@ def test_lookups_that_wait_for_a_large_draft_leave_room_for_others(live, monkeyp
         assert all(b'"status":"hit"' in read(connection) for connection in waiting)
 
 
-def test_a_channel_is_given_up_when_all_its_callers_have_gone(live, making):
+def test_a_read_whose_caller_has_gone_while_it_waited_is_not_begun(live, making):
     live.upload("p", layers(50))
+    readers = live.threads.readers
     with ExitStack() as stack:
-        for _ in range(60):
+        for _ in range(READERS):
             stack.enter_context(load.send(live.port, load.request(CHANNEL)))
-        wait_until(lambda: making.begun, "the channel")
-    wait_until(lambda: 'status="499"} 60' in live.get("/metrics").text, "the requests to end")
-    assert (making.finished, making.ended) == (0, making.begun)
-    making.go_on.set()
-    assert live.channel() == layers(50)
+        wait_until(readers.locked, "every reader to be busy")
+        for _ in range(5):
+            load.send(live.port, load.request("/tophub/for/0.18/p_v0.01.log")).close()
+        live.get("/healthz")
+        making.go_on.set()
+        wait_until(lambda: 'status="499"} 5' in live.get("/metrics").text, "the requests to end")
+    assert making.begun == 1
 
 
 def test_a_long_lookup_stops_when_its_caller_has_gone(live, monkeypatch):
@@ -223,15 +221,24 @@ def test_compose_opens_fewer_connections_than_postgresql_allows():
     assert 0 < processes * MAX_CONNECTIONS <= int(allowed[1]) - 3
 
 
-def test_the_first_lookup_in_a_validated_version_needs_no_database(api):
+def test_the_event_loop_answers_hits_in_memory_and_never_asks_the_database(api, monkeypatch):
+    def from_memory(number, target=TARGET):
+        with monkeypatch.context() as patch:
+            patch.setattr(api.service.database, "reading", reading_elsewhere)
+            return api.service.lookups.from_memory(
+                Scope(("p",)), [Ask.of(target, transposed(number))]
+            )
+
+    real, loop = api.service.database.reading, threading.current_thread()
+
+    def reading_elsewhere():
+        assert threading.current_thread() is not loop
+        return real()
+
     api.upload("p", layers(3))
     judge(api, trial(transposed(2)), Verdict("correct", "host", ""))
-
-    def at_once():
-        outcomes = []
-        with pacing.running_as(pacing.AT_ONCE), suppress(pacing.Interrupted):
-            api.service.lookups.answer(Scope(("p",)), [Ask.of(TARGET, transposed(2))], outcomes, 1)
-        return outcomes
-
-    [outcome] = wait_until(at_once, "the version to be loaded")
+    assert from_memory(1) == []
+    api.lookup("p", TARGET, transposed(1))
+    assert from_memory(99) == from_memory(3, "cuda") == []
+    [outcome] = wait_until(lambda: from_memory(2), "the verdicts to be loaded")
     assert json.loads(outcome.json)["verdicts"][0]["verdict"] == "correct"

@@ -35,6 +35,14 @@ def test_a_rate_limit_holds_each_client_apart(tmp_path):
         assert api.http.get("/v1/packages", headers=ANONYMOUS).is_success
 
 
+@pytest.mark.parametrize(("rate", "allowed", "seconds"), [(0.3, 3, 10), (0.01, 1, 100)])
+def test_a_rate_limit_need_not_be_whole(tmp_path, rate, allowed, seconds):
+    with serving(f"sqlite:///{tmp_path}/db", rate_limit=rate) as api:
+        *served, refused = (api.http.get("/v1/packages") for _ in range(allowed + 1))
+    assert {each.status_code for each in served} == {200}
+    assert (refused.status_code, 0 < int(refused.headers["retry-after"]) <= seconds) == (429, True)
+
+
 def test_a_file_is_gzipped_and_revalidated(api):
     api.upload("p", layers(50))
     for path in ("/tophub/p_v0.01.log", "/tophub/for/0.19/p_v0.07.log"):

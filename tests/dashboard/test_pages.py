@@ -142,7 +142,7 @@ def test_next_links_walk_each_list_once_and_keep_its_filter(api):
 
 
 def test_a_large_version_is_read_in_the_background_while_its_page_reloads(api, monkeypatch):
-    monkeypatch.setattr(derived, "PROMPT_RECORDS", 2)
+    monkeypatch.setattr(derived, "SHORT_READ_RECORDS", 2)
     store(api, "team", layers(3), layers(3) + trial(transposed(9, None)))
 
     early = api.get("/packages/team")

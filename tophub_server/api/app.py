@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, closing
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.gzip import GZipMiddleware
 from pydantic import SecretStr
 from pydantic.json_schema import models_json_schema
 
@@ -23,11 +24,10 @@ from tophub_server.api import (
     tunings,
     validations,
 )
-from tophub_server.api.compression import compressing
-from tophub_server.api.context import Context
-from tophub_server.api.front import TOKEN_COOKIE, Front
-from tophub_server.api.lanes import Lanes, Reads
+from tophub_server.api.context import QUEUE_READS, Context
+from tophub_server.api.front import CALLER_GONE, TOKEN_COOKIE, Front
 from tophub_server.api.metrics import Metrics
+from tophub_server.api.threads import CallerGone, Threads
 from tophub_server.service.app import Service
 from tophub_server.service.home import ensure_admin_token
 from tophub_server.service.settings import Settings, load_settings
@@ -53,16 +53,19 @@ async def _respond_to_error(request: Request, error: Exception) -> Response:
     return problem
 
 
+async def _respond_to_nobody(*_: object) -> Response:
+    return Response(status_code=CALLER_GONE)
+
+
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or load_settings()
     settings.admin_token = settings.admin_token or SecretStr(ensure_admin_token())
     service = Service(settings)
     service.prepare()
-    context = Context(service, Metrics(service.queue), Lanes())
+    context = Context(service, Metrics(service.queue), Threads())
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        context.lanes.open()
         with closing(service), service.running():
             yield
 
@@ -80,22 +83,12 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.context = context
     for kind in problems.HANDLED:
         app.add_exception_handler(kind, _respond_to_error)
-    for module in (
-        lookups,
-        packages,
-        publishing,
-        drafts,
-        misses,
-        tunings,
-        tasks,
-        validations,
-        files,
-        operations,
-    ):
+    app.add_exception_handler(CallerGone, _respond_to_nobody)
+    for module in (lookups, operations):
         app.include_router(module.router)
-    dashboard.install(app, service, TOKEN_COOKIE)
-    app.add_middleware(compressing)
-    app.add_middleware(Reads, lanes=context.lanes)
-    app.add_middleware(lookups.Shortcut)
+    for module in (packages, publishing, drafts, misses, tunings, tasks, validations, files):
+        app.include_router(module.router, dependencies=[QUEUE_READS])
+    dashboard.install(app, service, TOKEN_COOKIE, QUEUE_READS)
+    app.add_middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)
     app.add_middleware(Front, context=context)
     return app

@@ -10,8 +10,8 @@ import msgspec
 from fastapi import Depends, Path, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from tophub_server.api.lanes import Lanes
 from tophub_server.api.metrics import Metrics
+from tophub_server.api.threads import Threads, require_caller
 from tophub_server.core.errors import TooLarge
 from tophub_server.service.access import Caller
 from tophub_server.service.app import Service
@@ -22,7 +22,7 @@ from tophub_server.store.versions import Version
 class Context:
     service: Service
     metrics: Metrics
-    lanes: Lanes
+    threads: Threads
 
     def readable(self, package: str, version: str) -> Version:
         """A version or a draft, with all that other processes have committed."""
@@ -36,6 +36,20 @@ async def context_of(request: Request) -> Context:
 
 
 Served = Annotated[Context, Depends(context_of)]
+
+
+async def _queue_reads(request: Request, served: Served) -> AsyncIterator[None]:
+    """A read holds a reader's place while it works, and never while it receives or sends."""
+    if request.method != "GET" and request.scope["route"].path not in ("/why", "/login"):
+        yield
+        return
+    await request.body()
+    async with served.threads.readers:
+        await require_caller(request)
+        yield
+
+
+QUEUE_READS = Depends(_queue_reads, scope="function")
 
 
 def _caller(

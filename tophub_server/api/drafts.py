@@ -73,7 +73,7 @@ async def add_to_draft(
     upload = Upload(package, caller.name, message, model, False, force, screen, remeasured)
     async with spooled_body(request, service.settings.max_log_bytes) as body:
         added = await anyio.to_thread.run_sync(
-            service.drafts.add, name, upload, chunks_of(body), limiter=served.lanes.publishers
+            service.drafts.add, name, upload, chunks_of(body), limiter=served.threads.publishers
         )
     findings = [finding.to_json() for finding in added.findings]
     document = _json(added.draft) | {"findings": findings, "new": added.is_new}

@@ -35,15 +35,15 @@ def tagged(request: Request, body: bytes) -> Response:
 
 
 def tagged_list(
-    request: Request, name: str, items: Iterable[Any], rest: Callable[[], Any]
+    request: Request, name: str, items: Iterable[bytes], rest: Callable[[], Any]
 ) -> Response:
-    """`{name: items, **rest()}`, for a list too long to hold in memory."""
+    """Sends `{name: items, **rest()}`, where each item is JSON, without holding it in memory."""
     file, digest = SpooledTemporaryFile(1 << 20), hashlib.sha256()  # noqa: SIM115 - sent later
 
     def pieces() -> Iterator[bytes]:
         yield b"{%b:[" % msgspec.json.encode(name)
         for number, item in enumerate(items):
-            yield b"," * bool(number) + msgspec.json.encode(item)
+            yield b"," * bool(number) + item
         yield b"]," + msgspec.json.encode(rest())[1:]
 
     with ExitStack() as unsent:

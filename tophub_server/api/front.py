@@ -4,8 +4,12 @@ import logging
 import math
 import re
 import time
+from fractions import Fraction
 from urllib.parse import SplitResult, quote, urlsplit
 
+from limits import RateLimitItem, RateLimitItemPerSecond
+from limits.storage import MemoryStorage
+from limits.strategies import FixedWindowRateLimiter
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -14,9 +18,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tophub_server.api.context import Context
-from tophub_server.api.lanes import own_path
 from tophub_server.api.problems import problem
-from tophub_server.core.pacing import Interrupted
 from tophub_server.service.errors import Unauthorized
 
 TOKEN_COOKIE = "tophub_token"
@@ -30,7 +32,6 @@ _TAKES_A_FILE = re.compile(r"/v1/packages/[^/]+/(versions|drafts/[^/]+)|/v1/arch
 _OPEN_TO_BODIES = ("/v1/lookup", "/why")
 _SHORT_BODY_BYTES = 1 << 16
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
-_MAX_CLIENTS = 10_000
 
 log = logging.getLogger("tophub.access")
 
@@ -39,7 +40,8 @@ class Front:
     def __init__(self, app: ASGIApp, context: Context) -> None:
         self._app, self._context = app, context
         self._settings = context.service.settings
-        self._allowances: dict[str, tuple[float, float]] = {}
+        self._limiter = FixedWindowRateLimiter(MemoryStorage())
+        self._allowance = _allowance(self._settings.rate_limit)
         public = self._settings.public_url
         self._public = urlsplit(public.rstrip("/")) if public else None
 
@@ -52,7 +54,7 @@ class Front:
         start, status, method = time.perf_counter(), 500, scope["method"]
         if method == "HEAD":
             scope, send = {**scope, "method": "GET"}, _without_body(send)
-        path = own_path(scope)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -63,8 +65,6 @@ class Front:
             receive = self._limited(scope, path, receive)
         try:
             await (self._refusal(scope, path) or self._app)(scope, receive, noting_status)
-        except Interrupted:
-            status = status if method == "HEAD" else CALLER_GONE
         finally:
             self._record(scope, method, status, time.perf_counter() - start)
 
@@ -97,9 +97,10 @@ class Front:
         headers = Headers(scope=scope)
         caller = self._context.service.access.known(_secret(headers))
         client = f"token {caller.name}" if caller else (scope.get("client") or ("",))[0]
-        if rate and (wait := self._wait(client, rate)):
+        if rate and not self._limiter.hit(self._allowance, client):
+            wait = self._limiter.get_window_stats(self._allowance, client).reset_time - time.time()
             detail = f"more than {rate:g} requests a second"
-            return problem(429, detail, headers={"Retry-After": str(math.ceil(wait))})
+            return problem(429, detail, headers={"Retry-After": str(max(1, math.ceil(wait)))})
         if not closed or caller or _ALWAYS_OPEN.fullmatch(path):
             return None
         if "text/html" in headers.get("accept", "") and not path.startswith("/v1/"):
@@ -107,16 +108,6 @@ class Front:
             login = f"{scope.get('root_path', '')}/login?next={quote(page, safe='')}"
             return RedirectResponse(login, 303)
         return problem(401, "reads are closed here: send `Authorization: Bearer TOKEN`")
-
-    def _wait(self, client: str, rate: float) -> float:
-        """A token bucket that holds a second's requests. Zero lets this one through."""
-        now, full = time.monotonic(), max(rate, 1.0)
-        left, then = self._allowances.pop(client, (full, now))
-        left = min(full, left + (now - then) * rate)
-        if len(self._allowances) >= _MAX_CLIENTS:
-            del self._allowances[next(iter(self._allowances))]
-        self._allowances[client] = (left - 1 if left >= 1 else left), now
-        return max(0.0, (1 - left) / rate)
 
     def _record(self, scope: Scope, method: str, status: int, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "other")
@@ -135,6 +126,13 @@ class Front:
                 "client": (scope.get("client") or (None,))[0],
             }
             log.log(level, "request", extra={"fields": fields})
+
+
+def _allowance(rate: float) -> RateLimitItem:
+    """A window has whole requests and whole seconds, so 2.5 a second is 5 in 2 seconds."""
+    if rate < 0.1:
+        return RateLimitItemPerSecond(1, round(1 / rate) if rate else 1)
+    return RateLimitItemPerSecond(*Fraction(rate).limit_denominator(10).as_integer_ratio())
 
 
 def _address_as_public(scope: Scope, public: SplitResult) -> None:

@@ -1,28 +1,21 @@
 """Lookups. They are in the path of every build, so they parse and write their JSON themselves."""
 
 import codecs
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Annotated, Any, cast, get_args
+from collections.abc import Sequence
+from typing import Annotated, Any, get_args
 
 import msgspec
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
-from starlette.types import ASGIApp, Receive, Send
-from starlette.types import Scope as RequestScope
 from yarl import query_to_pairs
 
-from tophub_server.api import problems, schemas
-from tophub_server.api.compression import SMALLEST_COMPRESSED, compressing
+from tophub_server.api import schemas
 from tophub_server.api.context import Context
 from tophub_server.api.etags import NOT_MODIFIED, tagged
-from tophub_server.api.lanes import own_path, while_caller_waits
 from tophub_server.api.problems import documented
+from tophub_server.api.threads import require_caller
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.matching.pick import Prefer
-from tophub_server.core.pacing import AT_ONCE, Errand, Interrupted, checkpoint, running_as
 from tophub_server.core.targets.parsing import MAX_TARGET_CHARS
 from tophub_server.service.lookups.cached import Ask, Outcome, Scope
 
@@ -31,12 +24,6 @@ router = APIRouter(tags=["lookups"], responses={**documented(404), **NOT_MODIFIE
 _FLAGS = {"suggest": False, "same_model": False, "count": True, "missing_ok": False}
 _PREFERENCES = get_args(Prefer)
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_ON_THE_LOOP_SECONDS = 0.005
-_HEAD_START_SECONDS = 0.002
-"""Lookups that mostly wait for the database do so side by side."""
-_PATIENCE_SECONDS = 0.5
-"""One that waits longer, as for a large draft, must leave its thread to others."""
-_SLICE_SECONDS = 0.01
 _NULL = msgspec.Raw(b"null")
 
 
@@ -122,57 +109,24 @@ async def look_up_many(request: Request) -> Response:
     return tagged(request, b'{"results":[%b]}' % b",".join([o.json for o in outcomes]))
 
 
-class Shortcut:
-    """Takes lookups past FastAPI's routing and middleware, which cost more than an answer does."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        routes = cast(list[APIRoute], router.routes)
-        self._routes = {(method, r.path): r for r in routes for method in r.methods or ()}
-
-    async def __call__(self, scope: RequestScope, receive: Receive, send: Send) -> None:
-        route = self._routes.get((scope.get("method", ""), own_path(scope)))
-        if route is None:
-            await self._app(scope, receive, send)
-            return
-        scope["route"], request = route, Request(scope, receive)
-        try:
-            response = await route.endpoint(request)
-        except problems.EXPECTED as error:
-            response = await problems.respond(request, error)
-        is_long = len(response.body) >= SMALLEST_COMPRESSED
-        await (compressing(response) if is_long else response)(scope, receive, send)
-
-
 async def _outcomes(
     request: Request, scope: Scope, asks: Sequence[Ask], count: bool
 ) -> list[Outcome]:
-    """Each lane takes what the one before it has left."""
+    """A batch gives up its thread after each slice, so that a long one holds up no other."""
     context: Context = request.app.state.context
-    outcomes: list[Outcome] = []
-    answer = partial(context.service.lookups.answer, scope, asks, outcomes)
-    with running_as(AT_ONCE), suppress(Interrupted):
-        answer(_ON_THE_LOOP_SECONDS)
-    if len(outcomes) < len(asks):
-        errand = Errand(context.lanes.prompt_turns, _HEAD_START_SECONDS, _PATIENCE_SECONDS)
-        with running_as(errand), suppress(Interrupted):
-            await run_sync(answer, _SLICE_SECONDS, limiter=context.lanes.prompt)
-    if len(outcomes) < len(asks):
-        async with while_caller_waits(request.receive) as (errand, _):
-            while len(outcomes) < len(asks):
-                async with context.lanes.reads:
-                    await run_sync(_in_turn, answer)
-                    errand.pause()
+    lookups, threads = context.service.lookups, context.threads
+    outcomes = lookups.from_memory(scope, asks)
+    while len(outcomes) < len(asks):
+        # A lookup in a draft may wait for all of the draft's logs to be read.
+        limiter = threads.draft_lookups if scope.names_a_draft else threads.lookups
+        await run_sync(lookups.answer_more, scope, asks, outcomes, limiter=limiter)
+        if len(outcomes) < len(asks):
+            await require_caller(request)
     for outcome in outcomes:
         context.metrics.lookups(outcome.package, outcome.status).inc()
         if count and outcome.wanted:
             context.service.misses.count(outcome.wanted)
     return outcomes
-
-
-def _in_turn(answer: Callable[[float], None]) -> None:
-    checkpoint()
-    answer(_SLICE_SECONDS)
 
 
 def _parse_query_string(text: bytes) -> tuple[Scope, Ask, bool]:

@@ -1,5 +1,6 @@
 """The miss list, the functions of its entries, and the trials that tuning has made."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,8 +12,13 @@ from tophub_server.api.etags import NOT_MODIFIED, tagged_list
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records.keys import parse_workload
+from tophub_server.service import long_reads
+from tophub_server.service.app import Service
 from tophub_server.store.misses import STATES, State
 from tophub_server.store.trials import Trial
+
+SHORT_READ_MISSES = 100
+"""Each listed miss is looked up again, so a longer list is a long read."""
 
 router = APIRouter(tags=["tuning"], responses=documented(400, 403, 404, 507))
 
@@ -27,8 +33,15 @@ def list_misses(
 ) -> Response:
     """What lookups missed, by the time that is at stake."""
     misses, states = served.service.misses, STATES if state == "all" else [state]
-    listed = (miss.to_json() for miss in misses.listed(limit, offset, states))
+    misses.flush()
+    is_long = min(limit, misses.total(STATES)) > SHORT_READ_MISSES
+    listed = long_reads.stream(served.service, _listed, limit, offset, states, is_long=is_long)
     return tagged_list(request, "misses", listed, lambda: {"total": misses.total(states)})
+
+
+def _listed(service: Service, limit: int, offset: int, states: list[State]) -> Iterator[bytes]:
+    listed = service.misses.listed(limit, offset, states)
+    return (msgspec.json.encode(miss.to_json()) for miss in listed)
 
 
 @router.put("/v1/misses/{miss}/state", status_code=204)

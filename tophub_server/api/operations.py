@@ -23,7 +23,7 @@ _ARCHIVE = "application/vnd.sqlite3"
 @router.get("/healthz", response_model=schemas.Health)
 async def health(served: Served) -> dict[str, str]:
     """503 while the database cannot be reached."""
-    await anyio.to_thread.run_sync(served.service.catalog.refresh, limiter=served.lanes.health)
+    await anyio.to_thread.run_sync(served.service.catalog.refresh, limiter=served.threads.health)
     return {"status": "ok", "version": __version__}
 
 
@@ -68,4 +68,4 @@ async def restore_archive(request: Request, served: Served, _: Admin) -> None:
         served.service.rebuilder.rebuild()
 
     async with spooled_body(request, math.inf) as body:
-        await anyio.to_thread.run_sync(restore, body, limiter=served.lanes.publishers)
+        await anyio.to_thread.run_sync(restore, body, limiter=served.threads.publishers)

@@ -1,5 +1,6 @@
 """Reading packages: listings, diffs and events."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -11,8 +12,11 @@ from tophub_server.api.etags import NOT_MODIFIED, tagged, tagged_list
 from tophub_server.api.problems import documented
 from tophub_server.core.diff import Kind
 from tophub_server.core.versions import DraftName
+from tophub_server.service import long_reads
+from tophub_server.service.app import Service
 from tophub_server.service.packages import diffs
 from tophub_server.service.packages.catalog import Catalog
+from tophub_server.service.processes import SHORT_READ_RECORDS
 
 router = APIRouter(tags=["packages"], responses={**documented(404), **NOT_MODIFIED})
 
@@ -84,9 +88,15 @@ def diff_versions(
 ) -> Response:
     """Compares what a compiler gets for each key and target. Lost keys come first."""
     versions = served.readable(package, old), served.readable(package, new)
-    only = diffs.Filter(kind, template, device)
-    diff = served.service.diffs.page(*versions, only, offset, limit)
-    return tagged_list(request, "entries", diff.entries(served.service.registry), diff.counts)
+    asked = *versions, diffs.Filter(kind, template, device), offset, limit
+    diff = served.service.diffs.page(*asked)
+    is_long = len(range(diff.total)[offset:][:limit]) > SHORT_READ_RECORDS
+    entries = long_reads.stream(served.service, _diff_entries, *asked, is_long=is_long)
+    return tagged_list(request, "entries", entries, diff.counts)
+
+
+def _diff_entries(service: Service, *asked: Any) -> Iterator[bytes]:
+    return map(msgspec.json.encode, service.diffs.page(*asked).entries(service.registry))
 
 
 @router.get("/v1/packages/{package}/events", response_model=schemas.Events)

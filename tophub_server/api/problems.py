@@ -85,8 +85,7 @@ async def respond(_: Request, error: Exception) -> Response:
     return problem(status, detail, findings, getattr(error, "headers", None))
 
 
-EXPECTED: tuple[type[Exception], ...] = (*_STATUSES, HTTPException, RequestValidationError, OSError)
-HANDLED = (*EXPECTED, Exception)
+HANDLED = (*_STATUSES, HTTPException, RequestValidationError, OSError, Exception)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:

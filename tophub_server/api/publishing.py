@@ -82,7 +82,7 @@ async def publish(
         )
     async with spooled_body(request, service.settings.max_log_bytes) as body:
         published = await anyio.to_thread.run_sync(
-            work, chunks_of(body), limiter=served.lanes.publishers
+            work, chunks_of(body), limiter=served.threads.publishers
         )
     return respond(published)
 

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from tophub_server.core.audit import CAUSES, Audited, Fallback, summary
-from tophub_server.core.pacing import checkpoint, paced
 from tophub_server.core.records import DEFAULT_FORMAT, Format
 from tophub_server.core.records.traits import Traits, traits_of
 from tophub_server.core.registry import BUILTIN, RELEASES, Registry, Release, format01
@@ -35,7 +34,7 @@ def next_steps(
     for name in summary(audited):
         cause = CAUSES[name]
         steps.append(cause.advice)
-        for item in (item for item in paced(audited) if item.cause is cause):
+        for item in (item for item in audited if item.cause is cause):
             traits = traits_of(item.fallback.key[0])
             holder = source or next(iter(item.result["searched"]), _OWN_PACKAGE)
             if cause.cure == "load":
@@ -85,7 +84,6 @@ def _likeliest_release(fallbacks: Sequence[Fallback], registry: Registry) -> Rel
 
 
 def _asks(release: Release, fallback: Fallback, registry: Registry) -> bool:
-    checkpoint()
     target, key = parse_target(fallback.target), fallback.key
     if upgraded := format01.upgrade(key, format01.backends(target)):
         return release.reads_format_01 and format01.downgrade(upgraded, release) == key

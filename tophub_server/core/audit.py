@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from tophub_server.core import twins
 from tophub_server.core.findings import FieldDifference, Finding, show_value
-from tophub_server.core.pacing import checkpoint, paced
 from tophub_server.core.records.keys import Key, freeze, is_tensor
 from tophub_server.core.registry import BUILTIN, Reading, Registry
 from tophub_server.core.targets import parse_target
@@ -184,10 +183,10 @@ def audit(log: BuildLog, results: Sequence[Result], registry: Registry = BUILTIN
     """One for each operator. `results` answer the log's `queries`, in order."""
     answers = iter(results)
     audited = []
-    for fallback in paced(log.fallbacks):
+    for fallback in log.fallbacks:
         result = next(answers) if fallback.target else _NOT_LOOKED_UP
         audited.append(Audited(fallback, result, CAUSES[_cause(fallback, result)]))
-    merged = (_merged(group, registry) for group in paced(_by_operator(audited, registry)))
+    merged = (_merged(group, registry) for group in _by_operator(audited, registry))
     return sorted(merged, key=lambda item: item.fallback.line)
 
 
@@ -211,9 +210,8 @@ def _by_operator(audited: Sequence[Audited], registry: Registry) -> Iterator[lis
     """Sibling templates share a group, and a packed key joins the plain one that it fits best."""
     groups: dict[str, dict[object, list[Audited]]] = defaultdict(dict)
     plain: dict[object, dict[object, Reading]] = defaultdict(dict)
-    readings = [(item, registry.read(item.fallback.key)) for item in paced(audited)]
+    readings = [(item, registry.read(item.fallback.key)) for item in audited]
     for item, reading in sorted(readings, key=lambda each: twins.is_packed(each[1])):
-        checkpoint()
         fallback, signature = item.fallback, reading.signature
         target = fallback.target and parse_target(fallback.target).identity
         on_target = groups[target]
@@ -223,13 +221,13 @@ def _by_operator(audited: Sequence[Audited], registry: Registry) -> Iterator[lis
         elif twins.is_packed(reading):
             fitting = [
                 (surplus, len(on_target[name]), name)
-                for name, other in paced(plain[target, twins.outline(reading)].items())
+                for name, other in plain[target, twins.outline(reading)].items()
                 if (surplus := twins.surplus(other, reading))
             ]
             operator = min(fitting, key=lambda fit: fit[:2])[2] if fitting else operator
         elif operator not in on_target:
             alike = plain[target, twins.outline(reading)]
-            others = paced(alike.items()) if twins.may_be_padded(reading) else ()
+            others = alike.items() if twins.may_be_padded(reading) else ()
             operator = next((n for n, other in others if twins.is_padded(other, reading)), operator)
             alike.setdefault(operator, reading)
         on_target.setdefault(operator, []).append(item)

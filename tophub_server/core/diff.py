@@ -14,7 +14,6 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from tophub_server.core.findings import FieldDifference, Finding
-from tophub_server.core.pacing import paced
 from tophub_server.core.records import Record
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.identity import effective_knobs
@@ -85,7 +84,7 @@ class Diff(NamedTuple):
         return {"summary": self.comparison.summary, "lost_keys": lost, "total": self.total}
 
     def entries(self, registry: Registry) -> Iterator[dict[str, Any]]:
-        return (describe(*sides, registry) for sides in paced(self.shown))
+        return (describe(*sides, registry) for sides in self.shown)
 
     def to_json(self, registry: Registry) -> dict[str, Any]:
         return self.counts() | {"entries": list(self.entries(registry))}
@@ -107,7 +106,7 @@ def compare(old: Sequence[Summary], new: Sequence[Summary], asked: Asked) -> Com
     groups: dict[Kind, list[Change]] = {kind: [] for kind in KINDS}
     # Most keys are seen here to be kept, which spares `lost_keys` a look at them.
     in_doubt = []
-    for identity, was in paced(before.items()):
+    for identity, was in before.items():
         now = after.pop(identity, None)
         if now is None or was.key != now.key or was.target != now.target:
             in_doubt.append(was)
@@ -130,7 +129,7 @@ def asked_by_any_release(
     """A key that no release ever found cannot be lost."""
     return [
         summary
-        for summary in paced(lost)
+        for summary in lost
         if any(registry.finds(entries[summary.line].record, r) for r in reversed(RELEASES))
     ]
 
@@ -160,12 +159,12 @@ def _follow_respelling(before: dict[Identity, Summary], after: dict[Identity, Su
 
     for likeness in (measurement, attrgetter("signature")):
         arrived = defaultdict(list)
-        for identity in paced(after.keys() - before.keys()):
+        for identity in after.keys() - before.keys():
             arrived[likeness(after[identity]), identity[1]].append(identity)
         for rivals in arrived.values():
             rivals.sort(key=after.__getitem__, reverse=True)
         gone = before.keys() - after.keys() if arrived else ()
-        for identity in paced(sorted(gone, key=before.__getitem__)):
+        for identity in sorted(gone, key=before.__getitem__):
             if heirs := arrived.get((likeness(before[identity]), identity[1])):
                 after[identity] = after.pop(heirs.pop())
 
@@ -174,11 +173,11 @@ def lost_keys(old: Sequence[Summary], new: Sequence[Summary]) -> list[Summary]:
     """The best old record of each key and target that no new record answers, in line order."""
     keys = {summary.key for summary in old}
     offered: dict[int, set[str]] = defaultdict(set)
-    for summary in paced(new) if keys else ():
+    for summary in new if keys else ():
         if summary.key in keys and summary.cost is not None:
             offered[summary.key].update(parse_target(summary.target).tables)
     lost: dict[tuple[int, str], Any] = {}
-    for summary in paced(old):
+    for summary in old:
         tables = parse_target(summary.target).tables
         if summary.cost is None or not offered[summary.key].isdisjoint(tables):
             continue
@@ -190,7 +189,7 @@ def lost_keys(old: Sequence[Summary], new: Sequence[Summary]) -> list[Summary]:
 def _best(summaries: Sequence[Summary], targets: dict[str, Target]) -> dict[Identity, Summary]:
     identities = {text: target.identity for text, target in targets.items()}
     best: dict[Identity, Any] = {}
-    for summary in paced(summaries):
+    for summary in summaries:
         if summary.cost is not None:
             identity = summary.key, identities[summary.target]
             if summary.cost < best.setdefault(identity, summary).cost:

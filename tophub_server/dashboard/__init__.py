@@ -1,6 +1,7 @@
 """Pages for people, rendered on the server."""
 
 from fastapi import FastAPI
+from fastapi.params import Depends
 
 from tophub_server.dashboard import actions, assets, login, pages, why
 from tophub_server.dashboard.documents.library import Library
@@ -11,8 +12,9 @@ from tophub_server.service.app import Service
 __all__ = ["error_page", "install", "wants_page"]
 
 
-def install(app: FastAPI, service: Service, token_cookie: str) -> None:
+def install(app: FastAPI, service: Service, token_cookie: str, queueing: Depends) -> None:
     """Call it after the API's routes are added: routes are tried in order."""
     app.state.site = Site(service, Library(service), token_cookie)
-    for module in (pages, actions, why, login, assets):
-        app.include_router(module.router, include_in_schema=False)
+    for module in (pages, actions, why, login):
+        app.include_router(module.router, dependencies=[queueing], include_in_schema=False)
+    app.include_router(assets.router, include_in_schema=False)

@@ -3,13 +3,17 @@
 import codecs
 import csv
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from tophub_server.core.findings import FieldDifference, show_value
 from tophub_server.dashboard.documents.diffs import Review
+from tophub_server.dashboard.documents.library import Library
+from tophub_server.service import long_reads
+from tophub_server.service.app import Service
+from tophub_server.service.processes import SHORT_READ_RECORDS
 
 COLUMNS = (
     *("kind", "key_lost", "template", "signature", "device", "target"),
@@ -17,6 +21,19 @@ COLUMNS = (
     *("fields", "knobs", "findings"),
 )
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+Writer = Callable[[Review], Iterator[bytes]]
+
+
+def stream(service: Service, review: Review, write: Writer) -> Iterator[bytes]:
+    if len(review.changes) <= SHORT_READ_RECORDS:
+        return write(review)
+    sides = review.old, review.new, review.only
+    return long_reads.stream(service, _written, write, *sides, is_long=True)
+
+
+def _written(service: Service, write: Writer, *sides: Any) -> Iterator[bytes]:
+    return write(Review(Library(service), *sides))
 
 
 def as_json(review: Review) -> Iterator[bytes]:

@@ -1,6 +1,5 @@
 """The pages that an address alone describes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -97,17 +96,19 @@ def draft(
 
 @router.get("/packages/{package}/diff.csv")
 def diff_as_csv(site: Served, asked: DiffAddress) -> Response:
-    review = asked.review(site)
-    return _download(review, exports.as_csv(review), "csv", "text/csv")
+    return _download(site, asked, exports.as_csv, "csv", "text/csv")
 
 
 @router.get("/packages/{package}/diff.json")
 def diff_as_json(site: Served, asked: DiffAddress) -> Response:
+    return _download(site, asked, exports.as_json, "json", "application/json")
+
+
+def _download(
+    site: Site, asked: _DiffAddress, write: exports.Writer, suffix: str, media_type: str
+) -> Response:
     review = asked.review(site)
-    return _download(review, exports.as_json(review), "json", "application/json")
-
-
-def _download(review: Review, chunks: Iterator[bytes], suffix: str, media_type: str) -> Response:
+    chunks = exports.stream(site.service, review, write)
     name = f"{review.new.package}_{review.old.number}_to_{review.new.number}.{suffix}".replace(
         ":", "-"
     )

@@ -2,8 +2,9 @@
 
 import base64
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
@@ -13,11 +14,16 @@ from tophub_server.dashboard.documents.audits import Paste, audit_paste, condens
 from tophub_server.dashboard.links import Links
 from tophub_server.dashboard.rendering import render, respond, wants_json
 from tophub_server.dashboard.site import Form, PageNumber, Served, Site
+from tophub_server.service import long_reads
 from tophub_server.service.errors import NotFound
 
 MAX_LINK_CHARS = 6000
 """Common proxies refuse a request line of more than 8 KiB."""
 MAX_LINKED_BYTES = 1 << 20
+SHORT_PASTE_CHARS = 1 << 14
+"""A paste up to this long names some dozens of misses, and is no long read."""
+
+Value = TypeVar("Value")
 
 router = APIRouter()
 
@@ -39,7 +45,7 @@ def posted_audit(request: Request, site: Served, form: Form) -> Response:
     paste = Paste(form.get("text", ""), form.get("target", ""), form.get("package", ""))
     if not wants_json(request):
         try:
-            link = _link(request, paste) or _link(request, condensed(paste))
+            link = _link(request, paste) or _link(request, _read(site, condensed, paste))
         except BadInput:
             link = None  # The audit shows the error beside the form.
         if link:
@@ -50,13 +56,18 @@ def posted_audit(request: Request, site: Served, form: Form) -> Response:
 def _audit(request: Request, site: Site, paste: Paste, page: int | None) -> Response:
     form = {"paste": paste, "packages": site.service.catalog.refresh().packages(), "error": None}
     try:
-        document = audit_paste(site.service, paste, page)
+        document = _read(site, audit_paste, paste, page)
     except (BadInput, NotFound) as error:
         if wants_json(request):
             raise
         status = 413 if isinstance(error, TooLarge) else 422
         return render(request, "why.html", form | {"error": str(error)}, status)
     return respond(request, "why.html", document, has_twin=page is not None, **form)
+
+
+def _read(site: Site, work: Callable[..., Value], paste: Paste, *more: object) -> Value:
+    is_long = len(paste.text) > SHORT_PASTE_CHARS
+    return long_reads.read(site.service, work, paste, *more, is_long=is_long)
 
 
 def _link(request: Request, paste: Paste) -> str | None:

@@ -10,7 +10,6 @@ from typing import Any
 from tophub_server.core.audit import BuildLog, Fallback
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
-from tophub_server.core.pacing import checkpoint, paced
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.keys import Key, as_typed, parse_workload
 from tophub_server.core.targets import parse_target
@@ -39,7 +38,7 @@ def parse_lines(lines: Iterable[str]) -> BuildLog:
     """Raises `BadInput` for a tuning log, which would otherwise pass as a clean build."""
     scan = _Scan()
     only_records = None
-    for number, line in enumerate(paced(lines), 1):
+    for number, line in enumerate(lines, 1):
         scan.feed(as_typed(_COLOUR.sub("", line)).rstrip(), number)
         if only_records is not False and line.strip() and not line.startswith("#"):
             only_records = bool(_TUNING_RECORD.match(line))
@@ -84,7 +83,7 @@ class _Scan:
     def feed(self, line: str, number: int) -> None:
         self.lines = number
         # A structured logger writes a whole message as one line, with escaped line ends.
-        for part in paced(line.split("\\n")):
+        for part in line.split("\\n"):
             self._feed_ansor(part, number)
             self._feed_outcome(part, number)
             self.functions.feed(part, number)
@@ -99,7 +98,7 @@ class _Scan:
             self.detailed = True
             self.headings.append(number)
         if self.headings or self.targets:
-            for part in paced((rest if heading else line).split("\\n")):
+            for part in (rest if heading else line).split("\\n"):
                 self._continue(part)
 
     def finish(self) -> BuildLog:
@@ -146,7 +145,6 @@ class _Scan:
         read: Callable[[str], Key] | None = None,
         **details: Any,
     ) -> None:
-        checkpoint()
         try:
             parsed, key = parse_target(target.strip()), (read or _workload)(workload)
         except BadInput as error:

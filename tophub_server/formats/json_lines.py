@@ -15,7 +15,9 @@ def load(text: bytes) -> Any:
     try:
         return json.loads(text.decode())
     except UnicodeDecodeError as error:
-        raise NotJson(f"byte {error.start + 1} is not UTF-8") from None
+        raise NotJson(
+            f"byte {error.start + 1} is not UTF-8; a log is text, plain or gzipped"
+        ) from None
     except RecursionError:
         raise BadInput("lists or objects are nested too deep") from None
     except json.JSONDecodeError as error:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
-from tophub_server.core.pacing import paced
 from tophub_server.core.records import DEFAULT_FORMAT, Format, Record
 from tophub_server.formats import text
 from tophub_server.formats.base import FORMATS, Attachments, LogFormat
@@ -88,7 +87,7 @@ class Reader:
             wanted: Iterable[int] = range(len(block)) if any(block) else ()
             if bars is not None and wanted and self.format:
                 wanted = FORMATS[self.format].contenders(bars, block)
-            for index in paced(wanted):
+            for index in wanted:
                 # Files joined with `cat` have a BOM in the middle.
                 line = block[index].removeprefix(codecs.BOM_UTF8).strip()
                 is_remark = not line or line.startswith(b"#")

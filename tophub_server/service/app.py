@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records.identity import signature_hash
 from tophub_server.core.records.index import DERIVATION
+from tophub_server.core.registry import Registry
 from tophub_server.core.versions import checked_package
 from tophub_server.formats.text import read_text
 from tophub_server.service.access import Access
@@ -29,9 +30,9 @@ from tophub_server.service.packages.downloads import Downloads
 from tophub_server.service.packages.history import StoredHistory
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.packages.preloading import Preloader
+from tophub_server.service.processes import Processes
 from tophub_server.service.publishing.drafts import Drafts
 from tophub_server.service.publishing.import_ import Imports
-from tophub_server.service.publishing.parser import Parser
 from tophub_server.service.publishing.runners_up import RunnersUp
 from tophub_server.service.publishing.screening import Screening
 from tophub_server.service.publishing.upload import Uploads
@@ -47,28 +48,34 @@ REFRESH_SECONDS = 0.2
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, replica_registry: Registry | None = None) -> None:
+        """A child process gives the registry that it has, and gets a replica for long reads."""
         self.settings = settings
-        self.registry = registry = load_registry(settings.templates)
+        self.registry = registry = replica_registry or load_registry(settings.templates)
         self.database = database = Database(settings.database)
-        schema.upgrade(database)
+        declarations = None
+        if replica_registry is None:
+            schema.upgrade(database)
+            declarations = read_text(settings.templates) if settings.templates else ""
+        self.processes = processes = Processes(registry, declarations)
         history = StoredHistory(database, registry)
         self.catalog = catalog = Catalog(database, history).refresh()
         self.eligibility = eligibility = Eligibility(history)
         self.indexes = indexes = Indexes(database, registry)
         self._preloader = Preloader(registry, catalog, indexes, history)
-        self._parser = Parser(registry, read_text(settings.templates) if settings.templates else "")
         stamp, limit = f"{registry.stamp}/{DERIVATION}", settings.max_log_bytes
 
         answerer = Answerer(registry, eligibility, self._failed_targets)
         self.diffs = Diffs(database, registry, indexes)
         self.downloads = Downloads(database, indexes, eligibility)
-        self.channel = Channel(self.downloads, registry)
-        self.imports = Imports(database, catalog, self._parser, stamp, limit)
-        screening, runners_up = Screening(database, self._parser), RunnersUp(database, self._parser)
+        self.channel = Channel(database, registry, self.downloads, processes)
+        self.imports = Imports(database, catalog, processes, stamp, limit)
+        screening, runners_up = Screening(database, processes), RunnersUp(database, processes)
         self.uploads = Uploads(registry, catalog, indexes, eligibility, screening, stamp, limit)
         self.drafts = Drafts(database, self.uploads)
-        self.lookups = Lookups(catalog, self.drafts, indexes, answerer, settings.fallback_packages)
+        self.lookups = Lookups(
+            catalog, self.drafts, indexes, history, answerer, settings.fallback_packages
+        )
         self.misses = MissList(database, registry, self.lookups, settings.max_misses)
         self.withdrawals = Withdrawals(
             database, registry, catalog, indexes, eligibility, runners_up
@@ -106,7 +113,7 @@ class Service:
         attempt(self.misses.flush)
 
     def close(self) -> None:
-        self._parser.close()
+        self.processes.close()
         self.database.close()
 
     def _tuning_unattended(self) -> AbstractContextManager[None]:

@@ -26,7 +26,7 @@ class Settings(BaseSettings):
     max_request_bytes: PositiveInt = 16 << 20
     max_batch: PositiveInt = 1000
     max_misses: PositiveInt = 10_000
-    rate_limit: NonNegativeFloat = 0
+    rate_limit: NonNegativeFloat = Field(default=0, allow_inf_nan=False)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["auto", "json", "text"] = "auto"
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, cast
 import msgspec
 from sqlalchemy import BigInteger, Select, and_, bindparam, func, select, union
 
-from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Summary
 from tophub_server.store.database import Connection, Database
 from tophub_server.store.tables import entries, lines
@@ -86,7 +85,7 @@ def walk(database: Database, content: Content) -> Iterator[Line]:
         query = _LINES.where(entries.c.line.between(start, start + length - 1))
         with database.reading() as connection:
             page = list(map(Line._make, connection.execute(query, parameters(content))))
-        yield from paced(_laid_over(content, page, range(start, start + length)))
+        yield from _laid_over(content, page, range(start, start + length))
         start += length
         longest = max((len(line.text) for line in page), default=1)
         length = max(_SHORTEST_PAGE, min(PAGE, _PAGE_BYTES // longest))
@@ -97,7 +96,7 @@ def summaries(connection: Connection, content: Content) -> list[Summary]:
     # No column needs converting, and the driver's own rows come in half the time. Few templates
     # and targets differ, and a copy of each would take much of a summary's memory.
     with connection.execute(query, parameters(content)) as result:
-        rows = paced(cast(Iterable[tuple[Any, ...]], result.cursor))
+        rows = cast(Iterable[tuple[Any, ...]], result.cursor)
         found = [
             Summary(line, signature, key, config, cost, intern(name), intern(target))
             for line, signature, key, config, cost, name, target in rows

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from sqlalchemy import Engine, Insert, Table, create_engine, event, exc, make_ur
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tophub_server.core.errors import BadInput
-from tophub_server.core.pacing import checkpoint
 from tophub_server.store.tables import counters
 
 LOCK_WAIT_SECONDS = 300
@@ -33,7 +33,7 @@ class DiskFull(StorageError):
 
 class Database:
     def __init__(self, url: str) -> None:
-        self.engine = _engine(url)
+        self._url, self.engine = url, _engine(url)
         self.is_sqlite = self.engine.dialect.name == "sqlite"
         # SQLite's own wait polls, and so starves writers; within a process they queue here.
         self._writers: AbstractContextManager[Any] = (
@@ -43,7 +43,6 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """Each statement sees what is committed. Versions never change, so that is enough."""
-        checkpoint()
         with _translated(), self.engine.connect() as connection:
             yield connection
 
@@ -80,6 +79,15 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the same database, once."""
+        return _opened, (self._url,)
+
+
+@cache
+def _opened(url: str) -> Database:
+    return Database(url)
 
 
 def bump(connection: Connection, counter: str = "generation") -> int:

@@ -1,14 +1,15 @@
 import threading
 
 from tests.support.servers import wait_until
-from tophub_server.dashboard.documents.derived import PROMPT_RECORDS, Derived
-from tophub_server.service.caching import Cache
+from tophub_server.dashboard.documents.derived import Derived
+from tophub_server.service.caching import MemoryCache
+from tophub_server.service.processes import SHORT_READ_RECORDS
 
-LARGE = PROMPT_RECORDS + 1
+LARGE = SHORT_READ_RECORDS + 1
 
 
 def test_a_large_value_is_made_once_however_often_it_is_asked_for():
-    derived, release, calls = Derived(Cache(10)), threading.Event(), []
+    derived, release, calls = Derived(MemoryCache(10)), threading.Event(), []
 
     def make():
         calls.append(release.wait())
@@ -21,7 +22,7 @@ def test_a_large_value_is_made_once_however_often_it_is_asked_for():
 
 
 def test_a_failure_is_logged_and_holds_up_no_other_value(caplog):
-    derived = Derived(Cache(10))
+    derived = Derived(MemoryCache(10))
     derived.get("broken", LARGE, lambda: 1 / 0)
     assert wait_until(lambda: derived.get("sound", LARGE, lambda: "made"), "the value") == "made"
     assert "ZeroDivisionError" in caplog.text

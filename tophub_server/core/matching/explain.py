@@ -10,7 +10,6 @@ from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.matching import near
 from tophub_server.core.matching.pick import Layer, Located, Query
 from tophub_server.core.operators.signatures import Signature
-from tophub_server.core.pacing import checkpoint, paced
 from tophub_server.core.records import Record, hashed
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.index import position
@@ -28,7 +27,6 @@ class Surroundings:
     """What the layers hold at and around a query that missed."""
 
     def __init__(self, query: Query, layers: Sequence[Layer], registry: Registry) -> None:
-        checkpoint()
         self._query, self._registry = query, registry
         self._reaches = cache(lambda text: query.reaches(parse_target(text)))
         place = position(query.key, query.signature, query.described, registry)
@@ -62,7 +60,7 @@ class Surroundings:
         """For a described hash: the device's best record of each like function, nearest first."""
         query, outline = self._query, _outline(self._asked)
         best: dict[Key, tuple[float, float, Located]] = {}
-        for found in paced(self._others) if query.described else ():
+        for found in self._others if query.described else ():
             record = found.entry.record
             if record.described_key and fit(found.entry.target, query.target) == "own":
                 stored = self._registry.signature(record.described_key)
@@ -86,7 +84,7 @@ class Surroundings:
         if is_hashed(self._query.key) and self._query.described is None:
             return []
         best: dict[Signature, Located] = {}
-        for found in paced(self._others):
+        for found in self._others:
             described = found.entry.record.described_key
             signature = self._registry.signature(described) if described else found.entry.signature
             if (
@@ -103,7 +101,7 @@ class Surroundings:
                 signature,
                 found,
             )
-            for signature, found in paced(best.items())
+            for signature, found in best.items()
         ]
         return sorted(ranked, key=itemgetter(0))
 

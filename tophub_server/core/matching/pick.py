@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.operators.signatures import Signature
-from tophub_server.core.pacing import paced
 from tophub_server.core.records import Record
 from tophub_server.core.records.hashed import compared
 from tophub_server.core.records.index import Entry, Index
@@ -126,7 +125,7 @@ def find(query: Query, layers: Sequence[Layer], registry: Registry, objection: O
     """The first record to which nothing is objected. A miss is left unexplained."""
     findings: list[Finding] = []
     for layer, candidates in _in_order_of_preference(query, layers):
-        for entry, match in paced(in_tvms_order(candidates, query.target)):
+        for entry, match in in_tvms_order(candidates, query.target):
             found = Located(layer, entry)
             reason = objection(found, query)
             if reason is None:
@@ -148,7 +147,7 @@ def _in_order_of_preference(
     groups: dict[tuple[Any, ...], tuple[Layer, list[Entry]]] = {}
     is_by_device = query.is_by_device
     for depth, layer in enumerate(layers):
-        for entry in paced(layer.index.with_signature(query.signature)):
+        for entry in layer.index.with_signature(query.signature):
             record, target = entry.record, entry.target
             if record.failed or record.line in query.skip_lines:
                 continue

@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 
 from tophub_server.core.errors import BadInput, TooLarge
-from tophub_server.core.pacing import paced
 from tophub_server.core.records.literals import read_literal
 from tophub_server.core.records.traits import traits_of
 
@@ -133,7 +132,7 @@ def _parse_text(text: str) -> Any:
 def _parse_shown(text: str) -> list[Any]:
     """`(dense_pack.x86, float32[1, 8], float32[4, 8], absent, float32)`"""
     open_tuples: list[list[Any]] = [[]]
-    for token in paced(_SHOWN_TOKEN.finditer(text)):
+    for token in _SHOWN_TOKEN.finditer(text):
         if not open_tuples:
             break
         if token[0] == "(":

@@ -8,8 +8,6 @@ import re
 import warnings
 from typing import Any
 
-from tophub_server.core.pacing import paced
-
 _TOKEN = re.compile(
     r"""(?P<string>[ubr]?(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"))"""
     r"|(?P<name>[^\W\d]\w*)|(?P<number>(?:-\s?)?\.?[0-9](?:[eE][+-]|[\w.])*+)|\S"
@@ -24,7 +22,7 @@ def read_literal(text: str) -> Any:
     outer: list[tuple[list[Any], str, bool]] = []
     items: list[Any] = []
     closing, has_comma, wants_value = "", False, True
-    for token in paced(_TOKEN.finditer(text)):
+    for token in _TOKEN.finditer(text):
         word = token[0]
         if word == "," and not wants_value:
             has_comma = wants_value = True

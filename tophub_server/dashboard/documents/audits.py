@@ -8,7 +8,6 @@ from tophub_server.core import audit
 from tophub_server.core.advice import next_steps
 from tophub_server.core.audit import BuildLog, Fallback
 from tophub_server.core.errors import BadInput, TooLarge
-from tophub_server.core.pacing import paced
 from tophub_server.core.records import DEFAULT_FORMAT
 from tophub_server.core.records.keys import as_typed, parse_workload
 from tophub_server.core.targets import parse_asked_target
@@ -46,7 +45,7 @@ def read_paste(paste: Paste) -> BuildLog:
     )
 
 
-def condensed(paste: Paste) -> Paste:
+def condensed(_: Service, paste: Paste) -> Paste:
     """A paste with the same audit: one warning for each fallback, and none of the other output."""
     log = read_paste(paste)
     messages = [build_log.restate(fallback) for fallback in log.fallbacks]
@@ -65,7 +64,7 @@ def audit_paste(service: Service, paste: Paste, page_number: int | None) -> dict
     version = catalog.source(source) if source else None
     against, holds = (str(version), version.content.format) if version else (None, DEFAULT_FORMAT)
     scope = Scope((against,) if against else ())
-    asks = (Ask.of(*query) for query in paced(log.queries))
+    asks = (Ask.of(*query) for query in log.queries)
     results = [service.lookups.result(scope, ask)[1].to_json() for ask in asks]
     audited = audit.audit(log, results, service.registry)
     summary = audit.summary(audited)
@@ -82,7 +81,7 @@ def audit_paste(service: Service, paste: Paste, page_number: int | None) -> dict
         "absent_packages": [] if against else _absent(log, catalog),
         "findings": [finding.to_json() for finding in log.findings[:FINDINGS_SHOWN]],
         "finding_count": len(log.findings),
-        "results": [_result(service, item) for item in paced(page.take(audited))],
+        "results": [_result(service, item) for item in page.take(audited)],
         "page": page,
     }
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from tophub_server.core.diff import Change
 from tophub_server.core.findings import Finding
-from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry
 from tophub_server.core.registry import DEFAULT_RELEASE
 from tophub_server.service import checks
@@ -54,10 +53,10 @@ def assess(service: Service, old: Version, new: Version, changes: Sequence[Chang
     for batch in batches(changes):
         sides = service.diffs.sides(old, new, batch)
         before, after = (
-            breakages(s.old for s in paced(sides)),
-            breakages(s.new for s in paced(sides)),
+            breakages(s.old for s in sides),
+            breakages(s.new for s in sides),
         )
-        for change, was, now in paced(sides):
+        for change, was, now in sides:
             loses += change.lost and finds(was)
             is_gain = bool(was) and finds(now) and not finds(was)
             gains += is_gain

@@ -5,26 +5,23 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from tophub_server.core.pacing import Errand, running_as
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
+from tophub_server.service.processes import SHORT_READ_RECORDS
 
 Value = TypeVar("Value")
-
-PROMPT_RECORDS = 2000
-"""Work on up to this many records is done while the page waits."""
 
 log = logging.getLogger("tophub")
 
 
 class Derived(Generic[Value]):
-    def __init__(self, cache: Cache[Value]) -> None:
+    def __init__(self, cache: MemoryCache[Value]) -> None:
         self._cache = cache
         self._waiting: dict[Hashable, Callable[[], Value]] = {}
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, records: int, make: Callable[[], Value]) -> Value | None:
         """`None` until a value that takes many records has been made, in the background."""
-        if records <= PROMPT_RECORDS:
+        if records <= SHORT_READ_RECORDS:
             return self._cache.obtain(key, make)
         with self._lock:
             value = self._cache.get(key)
@@ -35,13 +32,12 @@ class Derived(Generic[Value]):
             return value
 
     def _work(self) -> None:
-        """One value at a time, in turn with the reads that are under way."""
+        """Makes the values that are waited for, one at a time."""
         while True:
             with self._lock:
                 key, make = next(iter(self._waiting.items()))
             try:
-                with running_as(Errand()):
-                    self._cache.obtain(key, make)
+                self._cache.obtain(key, make)
             except Exception:
                 log.exception("a version could not be read for the dashboard")
             with self._lock:

@@ -12,7 +12,6 @@ import numpy as np
 
 from tophub_server.core.diff import Change, Comparison, describe
 from tophub_server.core.errors import BadInput
-from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry
 from tophub_server.core.verdicts import ruling
 from tophub_server.core.versions import DraftName, Number
@@ -49,12 +48,12 @@ class Review:
     """The changes between two versions that pass a filter. The newer may be a draft."""
 
     def __init__(self, library: Library, old: Version, new: Version, only: Filter) -> None:
-        self.old, self.new = old, new
-        self._library, self._service, self._only = library, library.service, only
+        self.old, self.new, self.only = old, new, only
+        self._library, self._service = library, library.service
         self._comparison = library.service.diffs.comparison(old, new)
         changes = self._comparison.changes
         self._groups = library.operators.grouped((c.new or c.latest for c in changes), old, new)
-        self._changes = self._filtered(changes)
+        self.changes = self._filtered(changes)
         self._history = library.service.catalog.history(new.package)
         self._skipped = [v for v in self._history if old.rank < v.rank < new.rank]
 
@@ -82,12 +81,12 @@ class Review:
             "from": self.old.to_json(),
             "to": self.new.to_json(),
             "summary": _tally(self._comparison),
-            "filter": self._only,
+            "filter": self.only,
         }
 
     def page(self, number: int) -> dict[str, Any]:
-        page = Page.of(len(self._changes), number)
-        shown = islice(_in_reading_order(self._changes), page.offset, page.offset + page.size)
+        page = Page.of(len(self.changes), number)
+        shown = islice(_in_reading_order(self.changes), page.offset, page.offset + page.size)
         ratios = (change.ratio or 1 for change in self._comparison.changes)
         names = [str(version.number) for version in self._history[::-1]]
         return self.heading() | {
@@ -98,17 +97,17 @@ class Review:
             "draft": self._draft(),
             "entries": self._described(list(shown)),
             "page": page,
-            "plot": _points(self._changes),
+            "plot": _points(self.changes),
             "choices": choices(self._groups) | {"versions": names},
             **self._damage(),
         }
 
     def entries(self) -> Iterator[list[dict[str, Any]]]:
         """All of them, a batch at a time."""
-        return map(self._described, batches(_in_reading_order(self._changes)))
+        return map(self._described, batches(_in_reading_order(self.changes)))
 
     def _filtered(self, changes: list[Change]) -> list[Change]:
-        kind, operator, device = self._only.kind, self._only.operator, self._only.device
+        kind, operator, device = self.only.kind, self.only.operator, self.only.device
         if kind == "lost":
             changes = list(takewhile(attrgetter("lost"), changes))
         elif kind in ("slower", "faster"):
@@ -169,7 +168,7 @@ class Review:
 
     def _described(self, changes: Sequence[Change]) -> list[dict[str, Any]]:
         sides = self._service.diffs.sides(self.old, self.new, changes)
-        return [self._entry(*each) for each in paced(sides)]
+        return [self._entry(*each) for each in sides]
 
     def _entry(self, change: Change, old: Entry | None, new: Entry | None) -> dict[str, Any]:
         library, eligibility = self._library, self._service.eligibility

@@ -1,11 +1,11 @@
 """The facts about versions that several views need, each worked out once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 from tophub_server.core.findings import Finding
 from tophub_server.core.matching.pick import Answer, Layer, Prefer, Query, find
-from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry, Summary
 from tophub_server.core.registry import DEFAULT_RELEASE
 from tophub_server.core.targets import Target
@@ -14,10 +14,12 @@ from tophub_server.dashboard.documents.damage import Damage
 from tophub_server.dashboard.documents.derived import Derived
 from tophub_server.dashboard.documents.operators import Operators
 from tophub_server.dashboard.documents.survey import Finder, Survey, Totals
+from tophub_server.service import long_reads
 from tophub_server.service.app import Service
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.service.errors import NotFound
 from tophub_server.service.packages.log_findings import lint_version
+from tophub_server.service.processes import SHORT_READ_RECORDS
 from tophub_server.store import contents
 from tophub_server.store.versions import Version
 
@@ -25,20 +27,30 @@ CACHED_RECORDS = 500_000
 LINTED_RECORDS = 100_000
 """Lint holds something of every key, so a larger version shows what its upload was told."""
 
+Value = TypeVar("Value")
+
 
 class Library:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.operators = Operators(service)
         self.finder = Finder(service.registry)
-        self.tallies: Derived[dict[str, int]] = Derived(Cache(10_000))
+        self.tallies: Derived[dict[str, int]] = Derived(MemoryCache(10_000))
         """The counts of a diff, by the contents compared."""
-        self.damages: Derived[Damage] = Derived(Cache(1000))
-        self._surveys: Derived[Survey] = Derived(Cache(CACHED_RECORDS, lambda s: len(s.facts)))
-        self._lints: Derived[list[Finding]] = Derived(Cache(CACHED_RECORDS, lambda f: len(f) + 10))
-        self._totals: Cache[Totals] = Cache(10_000)
-        self._withdrawn: Cache[dict[int, Entry]] = Cache(50_000, lambda held: len(held) + 10)
-        self._rulings: Cache[dict[int, Verdict]] = Cache(250_000, lambda held: len(held) + 100)
+        self.damages: Derived[Damage] = Derived(MemoryCache(1000))
+        self._surveys: Derived[Survey] = Derived(
+            MemoryCache(CACHED_RECORDS, lambda s: len(s.facts))
+        )
+        self._lints: Derived[list[Finding]] = Derived(
+            MemoryCache(CACHED_RECORDS, lambda f: len(f) + 10)
+        )
+        self._totals: MemoryCache[Totals] = MemoryCache(10_000)
+        self._withdrawn: MemoryCache[dict[int, Entry]] = MemoryCache(
+            50_000, lambda held: len(held) + 10
+        )
+        self._rulings: MemoryCache[dict[int, Verdict]] = MemoryCache(
+            250_000, lambda held: len(held) + 100
+        )
 
     def entry(self, version: Version, line: int) -> Entry:
         entry = self.service.indexes.at(version.content, [line]).get(line)
@@ -65,10 +77,10 @@ class Library:
 
     def survey(self, version: Version) -> Survey | None:
         """`None` while a large version is being read."""
-        service, content = self.service, version.content
+        content = version.content
 
         def make() -> Survey:
-            survey = Survey(service.indexes.records(content), service.registry)
+            survey = self._read(_survey, version)
             self._totals.obtain(content, lambda: survey.totals)
             return survey
 
@@ -88,8 +100,7 @@ class Library:
         def lint() -> list[Finding]:
             if records > LINTED_RECORDS:
                 return service.catalog.findings(version)
-            download = partial(service.downloads.stored, version)
-            return lint_version(str(version), download, service.registry, DEFAULT_RELEASE)[1]
+            return self._read(_lint, version)
 
         found = self._lints.get((str(version), version.sha256), records, lint)
         if found is None:
@@ -109,8 +120,19 @@ class Library:
 
         def load() -> dict[int, Verdict]:
             held = self.summaries(version) if eligibility.has_history else ()
-            return {
-                s.line: ruled for s in paced(held) if (ruled := ruling(eligibility.verdicts(s)))
-            }
+            return {s.line: ruled for s in held if (ruled := ruling(eligibility.verdicts(s)))}
 
         return self._rulings.obtain((version.content, self.service.catalog.generation), load)
+
+    def _read(self, work: Callable[[Service, Version], Value], version: Version) -> Value:
+        is_long = version.content.records > SHORT_READ_RECORDS
+        return long_reads.read(self.service, work, version, is_long=is_long)
+
+
+def _survey(service: Service, version: Version) -> Survey:
+    return Survey(service.indexes.records(version.content), service.registry)
+
+
+def _lint(service: Service, version: Version) -> list[Finding]:
+    download = partial(service.downloads.stored, version)
+    return lint_version(str(version), download, service.registry, DEFAULT_RELEASE)[1]

@@ -14,7 +14,7 @@ from tophub_server.core.targets.devices import device_of
 from tophub_server.formats import FORMATS
 from tophub_server.formats.programs import function_name
 from tophub_server.service.app import Service
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.store import contents
 from tophub_server.store.versions import Version
 
@@ -43,9 +43,11 @@ class Group(NamedTuple):
 class Operators:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._names: Cache[str] = Cache(50_000)
-        self._functions: Cache[dict[int, Operator]] = Cache(100_000, lambda held: len(held) + 1)
-        self._groups: Cache[list[Group]] = Cache(50_000, lambda groups: len(groups) + 1)
+        self._names: MemoryCache[str] = MemoryCache(50_000)
+        self._functions: MemoryCache[dict[int, Operator]] = MemoryCache(
+            100_000, lambda held: len(held) + 1
+        )
+        self._groups: MemoryCache[list[Group]] = MemoryCache(50_000, lambda groups: len(groups) + 1)
 
     def of(self, version: Version, entry: Entry) -> Operator:
         function = self._functions_of(version).get(signature_hash(entry.signature))

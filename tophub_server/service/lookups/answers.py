@@ -129,6 +129,20 @@ class Answerer:
         if query.legacy:
             query = self._for_stored_template(query, query.legacy, layers)
         answer = find(query, layers, self.registry, self._objection)
+        return self._explained(query, layers, answer, suggest)
+
+    def hit(self, query: Query, layers: Sequence[Layer]) -> Result | None:
+        """Gives the result only if it needs no search for near misses, which is the slow part."""
+        if query.legacy:
+            return None
+        answer = find(query, layers, self.registry, self._objection)
+        if _lacks_a_record(query, answer):
+            return None
+        return self._explained(query, layers, answer, suggest=False)
+
+    def _explained(
+        self, query: Query, layers: Sequence[Layer], answer: Answer, suggest: bool
+    ) -> Result:
         findings = list(answer.findings)
         if not answer.found:
             findings += invalid_operator(self.registry.operator_fault(query.signature))

@@ -1,7 +1,7 @@
 """Lookups in stored versions, with their answers cached until anything changes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,17 +11,17 @@ import msgspec
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.findings import Finding
 from tophub_server.core.matching.pick import Layer, Prefer, Query
-from tophub_server.core.pacing import checkpoint
 from tophub_server.core.records import DEFAULT_FORMAT, Format
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.keys import checked_text, decode_workload
 from tophub_server.core.targets import parse_asked_target
 from tophub_server.core.versions import Number, parse_source
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.service.errors import NotFound
 from tophub_server.service.lookups.answers import Answerer, Result, make_query
 from tophub_server.service.lookups.questions import question
 from tophub_server.service.packages.catalog import Catalog
+from tophub_server.service.packages.history import StoredHistory
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.publishing.drafts import Drafts
 from tophub_server.store.misses import Seen
@@ -30,8 +30,11 @@ from tophub_server.store.versions import Content, Version
 MAX_LAYERS = 16
 CACHE_BYTES = 32 << 20
 MAX_LISTED_BYTES = 8192
-"""Of a workload in the miss list, which anybody can add to. A real one has a few hundred."""
+"""Anybody can add to the miss list, so it limits a workload. A real one has a few hundred bytes."""
+_SLICE_SECONDS = 0.01
 _USUAL_ASK_BYTES = 4096
+_USUAL_RIVALS = 32
+"""A longer query, or one whose operator has more records than this, may take long."""
 _NOT_LISTED = Finding(
     "not_listed",
     "info",
@@ -47,6 +50,10 @@ class Scope(NamedTuple):
     prefer: Prefer = "tvm"
     missing_ok: bool = False
     """A package that does not exist gives a warning, and no error."""
+
+    @property
+    def names_a_draft(self) -> bool:
+        return any("@draft:" in source for source in self.packages)
 
 
 class Ask(NamedTuple):
@@ -78,6 +85,13 @@ class Outcome(NamedTuple):
     weight: int
 
 
+class _SourcesKey(NamedTuple):
+    generation: int
+    packages: tuple[str, ...]
+    missing_ok: bool
+    default: str | None
+
+
 class _Sources(NamedTuple):
     """What a scope names just now."""
 
@@ -93,40 +107,81 @@ class Lookups:
         catalog: Catalog,
         drafts: Drafts,
         indexes: Indexes,
+        history: StoredHistory,
         answerer: Answerer,
         fallback_packages: str,
     ) -> None:
         self._catalog, self._indexes, self._answerer = catalog, indexes, answerer
-        self._drafts = drafts
+        self._drafts, self._history = drafts, history
         self._fallbacks = [pattern.strip() for pattern in fallback_packages.split(",")]
-        self._outcomes: Cache[Outcome] = Cache(CACHE_BYTES, lambda outcome: outcome.weight)
-        self._sources: Cache[_Sources] = Cache(64)
+        self._outcomes: MemoryCache[Outcome] = MemoryCache(
+            CACHE_BYTES, lambda outcome: outcome.weight
+        )
+        self._sources: MemoryCache[_Sources] = MemoryCache(64)
 
-    def answer(
-        self, scope: Scope, asks: Sequence[Ask], outcomes: list[Outcome], seconds: float
+    def from_memory(self, scope: Scope, asks: Sequence[Ask]) -> list[Outcome]:
+        """Answers the first asks for as long as that is quick, and never waits.
+
+        It is for the event loop, since the way to a thread and back costs more than a hit does.
+        """
+        outcomes: list[Outcome] = []
+        self._extend(outcomes, scope, asks, self._hit_in_memory)
+        return outcomes
+
+    def answer_more(self, scope: Scope, asks: Sequence[Ask], outcomes: list[Outcome]) -> None:
+        """Adds to `outcomes` those of the next asks, for one slice of time."""
+        self._extend(outcomes, scope, asks, self.result)
+
+    def _extend(
+        self,
+        outcomes: list[Outcome],
+        scope: Scope,
+        asks: Sequence[Ask],
+        answer: Callable[[Scope, Ask], tuple[Query, Result] | None],
     ) -> None:
-        """Adds to `outcomes` those of the next asks, until none is left or the time is up."""
-        generation, due = self._catalog.generation, time.monotonic() + seconds
+        generation, due = self._catalog.generation, time.monotonic() + _SLICE_SECONDS
         for ask in asks[len(outcomes) :]:
             key = generation, scope, ask
-            if (outcome := self._outcomes.get(key)) is not None:
-                outcomes.append(outcome)
-                continue
-            try:
-                outcomes.append(self._outcomes.put(key, self._outcome(scope, ask)))
-            except BadInput as error:
-                place = f"query {len(outcomes) + 1}: " * (len(asks) > 1)
-                raise type(error)(f"{place}{error}") from None
+            if (outcome := self._outcomes.get(key)) is None:
+                try:
+                    if (answered := answer(scope, ask)) is None:
+                        return
+                    outcome = self._outcomes.put(key, self._outcome(scope, ask, *answered))
+                except BadInput as error:
+                    place = f"query {len(outcomes) + 1}: " * (len(asks) > 1)
+                    raise type(error)(f"{place}{error}") from None
+            outcomes.append(outcome)
             if time.monotonic() > due:
                 return
 
-    def result(self, scope: Scope, ask: Ask) -> tuple[Query, Result]:
-        """Neither cached nor counted."""
+    def _hit_in_memory(self, scope: Scope, ask: Ask) -> tuple[Query, Result] | None:
         if len(ask.workload) + len(ask.described) + len(ask.target) > _USUAL_ASK_BYTES:
-            checkpoint()
-        package = "" if scope.packages else parse_asked_target(ask.target).package
-        key = self._catalog.generation, scope.packages, scope.missing_ok, package
-        sources = self._sources.get(key) or self._sources.put(key, self._find(scope, package))
+            return None
+        sources = self._sources.get(self._sources_key(scope, ask))
+        if sources is None or len(sources.formats) > 1:
+            return None
+        layers = []
+        for package, version, content in sources.held:
+            if (index := self._indexes.loaded(content)) is None:
+                return None
+            layers.append(Layer(package, version, index))
+        query = self._query(scope, ask, sources.formats[0], layers)
+        rivals = [entry for each in layers for entry in each.index.with_signature(query.signature)]
+        if len(rivals) > _USUAL_RIVALS or self._history.not_loaded(rivals):
+            return None
+        if (result := self._answerer.hit(query, layers)) is None:
+            return None
+        result.findings.extend(sources.findings)
+        return query, result
+
+    def _sources_key(self, scope: Scope, ask: Ask) -> _SourcesKey:
+        default = None if scope.packages else parse_asked_target(ask.target).package
+        return _SourcesKey(self._catalog.generation, scope.packages, scope.missing_ok, default)
+
+    def result(self, scope: Scope, ask: Ask) -> tuple[Query, Result]:
+        """Gives an answer that is neither cached nor counted."""
+        key = self._sources_key(scope, ask)
+        sources = self._sources.get(key) or self._sources.put(key, self._find(scope, key.default))
         layers = [
             Layer(name, number, self._indexes.of(held)) for name, number, held in sources.held
         ]
@@ -175,8 +230,7 @@ class Lookups:
         name = ask.name and checked_text(ask.name)
         return question(query, scope.packages, skipped, ask.calls, name, self._answerer.registry)
 
-    def _outcome(self, scope: Scope, ask: Ask) -> Outcome:
-        query, result = self.result(scope, ask)
+    def _outcome(self, scope: Scope, ask: Ask, query: Query, result: Result) -> Outcome:
         wanted = self._question(scope, ask, query) if result.wants_tuning(query) else None
         if wanted and len(msgspec.json.encode((query.key, query.described))) > MAX_LISTED_BYTES:
             wanted = None

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
-from tophub_server.core.pacing import checkpoint, running_as
 from tophub_server.core.records.keys import freeze
 from tophub_server.core.registry import Registry
 from tophub_server.core.targets import parse_target
@@ -67,7 +66,6 @@ class MissList:
             if before or len(self._pending) < self._capacity:
                 self._pending[seen.id] = seen, before + times
 
-    @running_as(None)
     def flush(self) -> None:
         with self._flushing:
             with self._counting:
@@ -161,13 +159,12 @@ class MissList:
             new.miss for new, old in zip(listed, entries, strict=True) if new.miss is not old
         ]
         if changed:
-            with running_as(None), self._database.writing() as connection:
+            with self._database.writing() as connection:
                 for miss in sorted(changed, key=lambda miss: miss.id):
                     misses.set_state(connection, miss.id, miss.state, miss.reason)
         return listed
 
     def _as_it_stands(self, miss: Miss) -> Listed:
-        checkpoint()
         try:
             query, result = self._lookups.result(*_question(miss))
         except (NotFound, BadInput):

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from tophub_server.core.errors import BadInput
@@ -15,9 +16,12 @@ from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.kinds import KINDS, PINNED_PACKAGES
 from tophub_server.formats.compression import compressed, decompressed
 from tophub_server.formats.text import rechunked
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.service.packages.downloads import Downloads
+from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.packages.rewrite import for_tvms_cache
+from tophub_server.service.processes import SHORT_READ_RECORDS, Processes
+from tophub_server.store.database import Database
 from tophub_server.store.versions import Content, Version
 
 CACHE_BYTES = 64 << 20
@@ -47,72 +51,91 @@ class _Served(NamedTuple):
     content: Content
     withdrawn: frozenset[int]
 
+    def records(self, indexes: Indexes) -> Iterator[Record]:
+        return (r for r in indexes.records(self.content) if r.line not in self.withdrawn)
+
 
 class Channel:
-    def __init__(self, downloads: Downloads, registry: Registry) -> None:
-        self._downloads, self._registry = downloads, registry
-        self._files: Cache[ChannelFile] = Cache(CACHE_BYTES, lambda f: sum(map(len, f.zstd)) + 1000)
+    def __init__(
+        self, database: Database, registry: Registry, downloads: Downloads, processes: Processes
+    ) -> None:
+        self._database, self._registry = database, registry
+        self._downloads, self._processes = downloads, processes
+        self._files: MemoryCache[ChannelFile] = MemoryCache(
+            CACHE_BYTES, lambda file: sum(map(len, file.zstd)) + 1000
+        )
 
     def for_release(self, version: Version, release: Release) -> ChannelFile:
-        """In each spelling that the release may ask for, without withdrawn records."""
+        """Has each record in every spelling that the release may ask for, unless withdrawn."""
         check_migratable(traits_of(version.content.format))
-        served = self._served(version)
-        return self._file(version.package, release, served, lambda: self._records(served))
+        return self._file(version.package, release, self._served(version), None)
 
     def with_team(
         self, package: str, version: Version | None, team: Version, release: Release
     ) -> ChannelFile:
-        """The team's records for the targets that load `package`, and the package's for the rest.
-
-        Relay takes the cheapest of an operator's templates, so a team's record replaces the
-        package's under all of them.
-        """
+        """Has the team's records for the targets that load `package`, then the package's own."""
         for each in filter(None, (version, team)):
             if (traits := traits_of(each.content.format)).hashed:
                 raise BadInput(f"{each} holds {traits.title} records, which TVM never downloads")
-        base, teams = version and self._served(version), self._served(team)
-
-        def own() -> Iterator[Record]:
-            for record in self._records(teams):
-                if not record.failed and parse_target(record.target).package in (package, None):
-                    yield record
-
-        def merged() -> Iterator[Record]:
-            targets = defaultdict(set)
-            for record in own():
-                targets[self._operator(record)].add(parse_target(record.target))
-            for record in self._records(base) if base else ():
-                tuned = targets.get(self._operator(record), ())
-                if not any(matches(target, parse_target(record.target)) for target in tuned):
-                    yield record
-            yield from own()
-
-        # The name is the caller's, and counts only if TVM's targets load a package of that name.
-        pinned = package if package in PINNED_PACKAGES else ""
-        return self._file(pinned, release, (base, teams), merged)
+        base = self._served(version) if version else None
+        return self._file(package, release, base, self._served(team))
 
     def _file(
-        self,
-        package: str,
-        release: Release,
-        state: Hashable,
-        records: Callable[[], Iterator[Record]],
+        self, package: str, release: Release, base: _Served | None, team: _Served | None
     ) -> ChannelFile:
-        def make() -> ChannelFile:
-            # Every official TVM downloads a pinned package, and aborts on a fork's kind of target.
-            is_pinned = package in PINNED_PACKAGES
-            kept = (r for r in records() if not is_pinned or parse_target(r.target).kind in KINDS)
-            return ChannelFile.of(for_tvms_cache(kept, self._registry, release))
+        # The name is the caller's, and counts only if TVM's targets load a package of that name.
+        wanted = package if package in PINNED_PACKAGES else None, release, base, team
 
-        return self._files.obtain((package, release, state), make)
+        def make() -> ChannelFile:
+            if sum(side.content.records for side in (base, team) if side) > SHORT_READ_RECORDS:
+                return self._processes.read(_write, self._database, *wanted)
+            return _write(self._registry, self._database, *wanted)
+
+        return self._files.obtain(wanted, make)
 
     def _served(self, version: Version) -> _Served:
         return _Served(version.content, self._downloads.withdrawn_lines(version))
 
-    def _records(self, served: _Served) -> Iterator[Record]:
-        records = self._downloads.indexes.records(served.content)
-        return (record for record in records if record.line not in served.withdrawn)
 
-    def _operator(self, record: Record) -> object:
-        signature = self._registry.signature(record.key)
+def _write(
+    registry: Registry,
+    database: Database,
+    pinned: str | None,
+    release: Release,
+    base: _Served | None,
+    team: _Served | None,
+) -> ChannelFile:
+    indexes = Indexes(database, registry)
+    records = base.records(indexes) if base else iter(())
+    if team:
+        records = _with_team(registry, pinned, records, partial(team.records, indexes))
+    # Every official TVM downloads a pinned package, and aborts on a fork's kind of target.
+    kept = (r for r in records if not pinned or parse_target(r.target).kind in KINDS)
+    return ChannelFile.of(for_tvms_cache(kept, registry, release))
+
+
+def _with_team(
+    registry: Registry,
+    pinned: str | None,
+    records: Iterable[Record],
+    team: Callable[[], Iterable[Record]],
+) -> Iterator[Record]:
+    """Relay takes an operator's cheapest template, so a team's record replaces those of all."""
+
+    def own() -> Iterator[Record]:
+        for record in team():
+            if not record.failed and parse_target(record.target).package in (pinned, None):
+                yield record
+
+    def operator(record: Record) -> object:
+        signature = registry.signature(record.key)
         return signature.template if signature.is_opaque else signature.family, signature.fields
+
+    targets = defaultdict(set)
+    for record in own():
+        targets[operator(record)].add(parse_target(record.target))
+    for record in records:
+        tuned = targets.get(operator(record), ())
+        if not any(matches(target, parse_target(record.target)) for target in tuned):
+            yield record
+    yield from own()

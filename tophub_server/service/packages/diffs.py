@@ -17,7 +17,7 @@ from tophub_server.core.records.index import Summary
 from tophub_server.core.registry import Registry
 from tophub_server.core.targets import parse_target
 from tophub_server.service.batching import batches
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.store import contents, differences
 from tophub_server.store.database import Connection, Database
@@ -46,7 +46,9 @@ class Filter:
 class Diffs:
     def __init__(self, database: Database, registry: Registry, indexes: Indexes) -> None:
         self._database, self._registry, self._indexes = database, registry, indexes
-        self._comparisons: Cache[Comparison] = Cache(250_000, lambda c: len(c.changes) + 100)
+        self._comparisons: MemoryCache[Comparison] = MemoryCache(
+            250_000, lambda c: len(c.changes) + 100
+        )
 
     def comparison(self, old: Version, new: Version) -> Comparison:
         def asked(lost: list[Summary]) -> list[Summary]:

@@ -5,12 +5,11 @@ from functools import partial
 from itertools import chain, repeat
 
 from tophub_server.core.findings import Finding
-from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry
 from tophub_server.formats import FORMATS
 from tophub_server.formats.base import GAP
 from tophub_server.formats.text import rechunked
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.service.eligibility import Eligibility
 from tophub_server.service.errors import NotFound
 from tophub_server.service.packages.indexes import Indexes
@@ -21,15 +20,16 @@ from tophub_server.store.versions import Version
 
 class Downloads:
     def __init__(self, database: Database, indexes: Indexes, eligibility: Eligibility) -> None:
-        self.indexes = indexes
-        self._database, self._eligibility = database, eligibility
-        self._withdrawn: Cache[frozenset[int]] = Cache(500_000, lambda lines: len(lines) + 100)
+        self._database, self._indexes, self._eligibility = database, indexes, eligibility
+        self._withdrawn: MemoryCache[frozenset[int]] = MemoryCache(
+            500_000, lambda lines: len(lines) + 100
+        )
 
     def stored(self, version: Version) -> Iterator[bytes]:
         if version.is_verbatim and version.log_id is not None:
             return logs.read(self._database, version.log_id)
         write = FORMATS[version.content.format].write
-        lines = write(partial(self._texts, version), self.indexes.attachment)
+        lines = write(partial(self._texts, version), self._indexes.attachment)
         return rechunked(chain.from_iterable(zip(lines, repeat(b"\n"))))
 
     def withdrawn_lines(self, version: Version) -> frozenset[int]:
@@ -39,18 +39,17 @@ class Downloads:
         def find() -> frozenset[int]:
             with self._database.reading() as connection:
                 held = contents.summaries(connection, version.content)
-            return frozenset(summary.line for summary in paced(held) if summary in barred)
+            return frozenset(summary.line for summary in held if summary in barred)
 
         return self._withdrawn.obtain((version.content, barred), find) if barred else frozenset()
 
     def withdrawn(self, version: Version) -> dict[int, Entry]:
         """Those records, by line."""
         lines = self.withdrawn_lines(version)
-        return self.indexes.at(version.content, lines) if lines else {}
+        return self._indexes.at(version.content, lines) if lines else {}
 
     def refutations(self, version: Version) -> list[Finding]:
-        entries = paced(self.withdrawn(version).values())
-        return list(self._eligibility.refutations(str(version), entries))
+        return list(self._eligibility.refutations(str(version), self.withdrawn(version).values()))
 
     def kept_logs(self, package: str) -> list[logs.KeptLog]:
         with self._database.reading() as connection:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tophub_server.core.pacing import paced
 from tophub_server.core.records.index import Entry
 from tophub_server.core.registry import Registry
 from tophub_server.core.verdicts import Judged
 from tophub_server.formats import FORMATS
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.service.eligibility import Bar, History, bar_of
 from tophub_server.store import retirements, verdicts
 from tophub_server.store.database import Connection, Database
@@ -22,7 +21,7 @@ class StoredHistory(History):
     def __init__(self, database: Database, registry: Registry) -> None:
         self._database, self._registry = database, registry
         self._last_judged: dict[int, int] = {}
-        self._verdicts: Cache[list[Judged]] = Cache(20_000)
+        self._verdicts: MemoryCache[list[Judged]] = MemoryCache(20_000)
         self._faulted: Mapping[int, Sequence[Judged]] = {}
         self._retired: dict[str, dict[Bar, str]] = {}
 
@@ -49,15 +48,19 @@ class StoredHistory(History):
         generation = self._last_judged.get(schedule)
         return () if generation is None else self._verdicts.obtain((schedule, generation), load)
 
-    def preload(self, entries: Iterable[Entry]) -> None:
-        """Reads the verdicts of a few thousand records in one go."""
-        schedules = (entry.schedule for entry in paced(entries)) if self._last_judged else ()
-        wanted = {
+    def not_loaded(self, entries: Iterable[Entry]) -> dict[int, int]:
+        """Gives each schedule whose verdicts would take a read, with their generation."""
+        schedules = (entry.schedule for entry in entries) if self._last_judged else ()
+        return {
             schedule: generation
             for schedule in schedules
             if (generation := self._last_judged.get(schedule))
             and self._verdicts.get((schedule, generation)) is None
         }
+
+    def preload(self, entries: Iterable[Entry]) -> None:
+        """Reads the verdicts of a few thousand records in one go."""
+        wanted = self.not_loaded(entries)
         with self._database.reading() as connection:
             for schedule, judged in verdicts.of_schedules(connection, list(wanted)).items():
                 self._verdicts.put((schedule, wanted[schedule]), judged)

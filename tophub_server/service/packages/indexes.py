@@ -3,14 +3,13 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from tophub_server.core.operators.signatures import Signature
-from tophub_server.core.pacing import paced, running_as
 from tophub_server.core.records import Record
 from tophub_server.core.records.identity import signature_hash
 from tophub_server.core.records.index import Entry, Index, MemoryIndex
 from tophub_server.core.records.keys import Key
 from tophub_server.core.registry import Registry
 from tophub_server.formats import FORMATS
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.store import contents
 from tophub_server.store.database import Database
 from tophub_server.store.versions import Content
@@ -25,8 +24,10 @@ _ENTRY_BYTES = 3000
 class Indexes:
     def __init__(self, database: Database, registry: Registry) -> None:
         self._database, self._registry = database, registry
-        self._in_memory: Cache[MemoryIndex] = Cache(CACHE_BYTES, lambda held: _weight(held.entries))
-        self._of_operators: Cache[list[Entry]] = Cache(CACHE_BYTES // 4, _weight)
+        self._in_memory: MemoryCache[MemoryIndex] = MemoryCache(
+            CACHE_BYTES, lambda held: _weight(held.entries)
+        )
+        self._of_operators: MemoryCache[list[Entry]] = MemoryCache(CACHE_BYTES // 4, _weight)
 
     def of(self, content: Content) -> Index:
         if content.records > IN_MEMORY_RECORDS:
@@ -34,17 +35,18 @@ class Indexes:
         return self.in_memory(content)
 
     def in_memory(self, content: Content) -> MemoryIndex:
-        held = self._in_memory.get(content)
-        return held or self._in_memory.obtain(content, lambda: self._load(content))
+        return self._in_memory.obtain(
+            content, lambda: MemoryIndex(self.records(content), self._registry)
+        )
+
+    def loaded(self, content: Content) -> MemoryIndex | None:
+        """Gives a version's index only if it is in memory already."""
+        return self._in_memory.get(content)
 
     def weight(self, content: Content) -> int:
         """About what it would take in memory."""
         with self._database.reading() as connection:
             return contents.size_of(connection, content) + content.records * _ENTRY_BYTES
-
-    @running_as(None)  # Lookups may be waiting for it.
-    def _load(self, content: Content) -> MemoryIndex:
-        return MemoryIndex(self.records(content), self._registry)
 
     def records(self, content: Content) -> Iterator[Record]:
         """Every record of a version, in line order."""
@@ -66,7 +68,11 @@ class StoredIndex:
     """Asks the database for each operator, with work that does not grow with the version."""
 
     def __init__(
-        self, database: Database, content: Content, registry: Registry, recent: Cache[list[Entry]]
+        self,
+        database: Database,
+        content: Content,
+        registry: Registry,
+        recent: MemoryCache[list[Entry]],
     ) -> None:
         self._database, self._content, self._registry = database, content, registry
         self._recent = recent
@@ -94,4 +100,4 @@ def _weight(entries: Sequence[Entry]) -> int:
 
 def _entries(found: list[contents.Line], content: Content, registry: Registry) -> list[Entry]:
     decode = FORMATS[content.format].decode
-    return [Entry.of(decode(text, number), registry) for number, text in paced(found)]
+    return [Entry.of(decode(text, number), registry) for number, text in found]

@@ -1,7 +1,6 @@
 """Loads each package's newest version before anybody asks, so that a first build does not wait."""
 
 from tophub_server.core.lint.remarks import remarks_on
-from tophub_server.core.pacing import Errand, checkpoint, paced, running_as
 from tophub_server.core.registry import Registry
 from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.packages.history import StoredHistory
@@ -25,8 +24,7 @@ class Preloader:
         """Waits for a call at which nothing has changed since the last, as uploads come in runs."""
         seen, self._seen = self._seen, self._catalog.generation
         if seen == self._seen != self._done:
-            with running_as(Errand()):
-                self.load()
+            self.load()
 
     def load(self) -> None:
         """The latest first, in up to a third of the cache."""
@@ -38,9 +36,8 @@ class Preloader:
                     wanted[content], room = weight, room - weight
         is_judged_anew = self._history.generation > self._done
         for content in wanted if is_judged_anew else wanted.keys() - self._loaded:
-            checkpoint()
             entries = self._indexes.in_memory(content).entries
             self._history.preload(entries)
-            for entry in paced(entries):
+            for entry in entries:
                 remarks_on(entry, self._registry)
         self._loaded, self._done = wanted, generation

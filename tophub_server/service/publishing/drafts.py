@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from tophub_server.core.errors import TooLarge
 from tophub_server.core.findings import Finding
-from tophub_server.core.pacing import running_as
 from tophub_server.core.records.index import Staged
 from tophub_server.core.versions import DraftName, Number, checked_draft, parse_version
 from tophub_server.formats import FORMATS
 from tophub_server.service import checks
 from tophub_server.service.access import Caller
-from tophub_server.service.caching import Cache
+from tophub_server.service.caching import MemoryCache
 from tophub_server.service.eligibility import Bar
 from tophub_server.service.errors import Forbidden, NotFound
 from tophub_server.service.publishing.merge import Merge
@@ -51,7 +50,9 @@ class Drafts:
 
     def __init__(self, database: Database, uploads: Uploads) -> None:
         self._database, self._uploads, self._catalog = database, uploads, uploads.catalog
-        self._previews: Cache[Preview] = Cache(100_000, lambda preview: preview.changes + 100)
+        self._previews: MemoryCache[Preview] = MemoryCache(
+            100_000, lambda preview: preview.changes + 100
+        )
 
     def resolve(self, package: str, version: str | Number | DraftName | None) -> Version:
         """A version as `Catalog.version` finds it, or a draft laid over the newest."""
@@ -150,7 +151,6 @@ class Drafts:
         candidates = self._uploads.screening.candidates(joined, files, barred, newest, force=force)
         return [log.log_id for log in held], superseded, candidates
 
-    @running_as(None)  # Lookups may be waiting for it, and a parsing process cannot be stopped.
     def _preview(self, draft: Draft, newest: Version | None) -> Preview:
         if newest:
             require_format(newest, newest.content.format, draft.format)

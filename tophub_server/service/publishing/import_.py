@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tophub_server.core.versions import Number, checked_package
 from tophub_server.service.errors import Conflict, Refused
 from tophub_server.service.packages.catalog import Catalog
-from tophub_server.service.publishing.parser import Parser
+from tophub_server.service.processes import Processes
 from tophub_server.service.publishing.receive import Received, TempList, refuse_broken_lines, unpack
 from tophub_server.service.publishing.select import every_record
 from tophub_server.service.publishing.transaction import Published, checked_message, publication
@@ -18,7 +18,7 @@ from tophub_server.store.database import Connection, Database
 class Imports:
     database: Database
     catalog: Catalog
-    parser: Parser
+    processes: Processes
     stamp: str
     max_bytes: int
 
@@ -40,7 +40,7 @@ class Imports:
                 if repeated := _repeated(connection, package, number, received):
                     self.catalog.refresh()
                     return repeated
-            found = self.parser.run(received.size, every_record, received, staged)
+            found = self.processes.run(received.size, every_record, received, staged)
             refuse_broken_lines(found.broken, force)
             if not found.records:
                 raise Refused("The log holds no record.", found.findings)

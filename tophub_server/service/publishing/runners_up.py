@@ -17,7 +17,7 @@ from tophub_server.core.targets.devices import Device, device_of
 from tophub_server.core.versions import parse_number
 from tophub_server.formats.log import Reader
 from tophub_server.service.eligibility import Barred
-from tophub_server.service.publishing.parser import Parser
+from tophub_server.service.processes import Processes
 from tophub_server.service.publishing.receive import Logs, TempList
 from tophub_server.service.publishing.select import with_model
 from tophub_server.store import logs
@@ -39,7 +39,7 @@ def contest_of(entry: Entry) -> Contest:
 @dataclass(frozen=True)
 class RunnersUp:
     database: Database
-    parser: Parser
+    processes: Processes
 
     def find(
         self, history: Sequence[Version], wanted: Collection[Contest], barred: Barred
@@ -59,7 +59,7 @@ class RunnersUp:
             for log_id, chunks in groupby(stored, itemgetter(0)):
                 joined.add((chunk for _, chunk in chunks), by_id[log_id].model, by_id[log_id].size)
                 of_each.append(standings.get(log_id, "unused"))
-            return self.parser.run(joined.size, _cheapest, joined, of_each, set(wanted), barred)
+            return self.processes.run(joined.size, _cheapest, joined, of_each, set(wanted), barred)
 
 
 def _in_force(history: Sequence[Version]) -> set[str]:

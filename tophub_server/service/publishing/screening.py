@@ -13,8 +13,8 @@ from tophub_server.core.verdicts import FAULTS, Verdict
 from tophub_server.formats import FORMATS
 from tophub_server.formats.base import Attachments
 from tophub_server.service.eligibility import Bar, Barred
+from tophub_server.service.processes import Processes
 from tophub_server.service.publishing.merge import slot
-from tophub_server.service.publishing.parser import Parser
 from tophub_server.service.publishing.receive import Logs, TempList, unpack
 from tophub_server.service.publishing.select import Selection, best_trials, stage
 from tophub_server.store import contents
@@ -52,7 +52,7 @@ class Candidates:
 @dataclass(frozen=True)
 class Screening:
     database: Database
-    parser: Parser
+    processes: Processes
 
     def candidates(
         self,
@@ -71,10 +71,10 @@ class Screening:
         for _ in range(ROUNDS):
             staged = files.enter_context(TempList())
             with TempList() as best:
-                found = self.parser.run(
+                found = self.processes.run(
                     logs.size, best_trials, logs, barred | rejected, force, best
                 )
-                for batch in self.parser.map(found.size, stage, found.format, items=best):
+                for batch in self.processes.map(found.size, stage, found.format, items=best):
                     staged.add(batch)
             candidates = Candidates(found, staged, barred, left_out)
             more = self._glitches(candidates, stored, force) if stored else set()

@@ -2,21 +2,21 @@ import psutil
 
 from tests.support.servers import Server, wait_until
 from tests.support.trials import codes, layers, tensor, trial
-from tophub_server.service.publishing import parser
+from tophub_server.service import processes
 
 LARGE = layers(600)
 
 
 def test_a_large_log_gives_the_same_version_in_another_process(api, monkeypatch):
     log = LARGE + trial(cost=0.0) + b"oops\n"
-    assert len(log) > parser.SMALL_LOG_BYTES
+    assert len(log) > processes.SMALL_LOG_BYTES
 
     def publish(package):
         sent = (api.upload(package, log, force=True, **how) for how in ({}, {"version": "v1.0"}))
         return [(each.json()["sha256"], each.json()["findings"]) for each in sent]
 
     there = publish("a")
-    monkeypatch.setattr(parser, "SMALL_LOG_BYTES", len(log))
+    monkeypatch.setattr(processes, "SMALL_LOG_BYTES", len(log))
     assert publish("b") == there
     assert api.get("/tophub/a_v0.01.log").content == LARGE
 
