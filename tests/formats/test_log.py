@@ -120,10 +120,14 @@ def test_limits_count_unzipped_bytes():
     [
         (gzip.compress(CLEAN)[:-9], "cut short"),
         (gzip.compress(CLEAN)[:-8] + bytes(8), "damaged"),
-        (lzma.compress(CLEAN), "xz archive"),
     ],
-    ids=["cut", "checksum", "xz"],
+    ids=["cut", "checksum"],
 )
 def test_an_archive_that_cannot_be_read_says_why(content, cause):
     with pytest.raises(BadInput, match=cause):
         read([content])
+
+
+def test_another_kind_of_archive_is_told_what_a_log_may_be():
+    log = read([lzma.compress(CLEAN)])
+    assert (log.records, "plain or gzipped" in log.findings[0].message) == ([], True)

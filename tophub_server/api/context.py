@@ -25,7 +25,7 @@ class Context:
     threads: Threads
 
     def readable(self, package: str, version: str) -> Version:
-        """A version or a draft, with all that other processes have committed."""
+        """Finds a version or a draft, seeing all that other processes have committed."""
         self.service.catalog.refresh()
         return self.service.drafts.resolve(package, version)
 
@@ -77,7 +77,7 @@ async def _admin(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
 Writer = Annotated[Caller, Depends(_writer)]
 """A caller who may write to the route's `package`."""
 Drafter = Annotated[Caller, Depends(_drafter)]
-"""One who may write to its drafts."""
+"""A caller who may write to the drafts of the route's `package`."""
 AnyCaller = Annotated[Caller, Depends(_caller)]
 Admin = Annotated[Caller, Depends(_admin)]
 PackageName = Annotated[str, Path(examples=["starter-cpu"])]
@@ -95,7 +95,7 @@ FILE_BODY = {
 
 @asynccontextmanager
 async def spooled_body(request: Request, limit: float) -> AsyncIterator[IO[bytes]]:
-    """The body in a temporary file, so that a slow sender holds no thread and no lock."""
+    """Gives the body in a temporary file, so that a slow sender holds no thread and no lock."""
     refusal = TooLarge(f"the log is larger than the limit of {limit:,} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise refusal

@@ -18,7 +18,7 @@ NOT_MODIFIED: dict[int | str, dict[str, Any]] = {
 
 
 def etag_of(sha256: str) -> str:
-    """From the body's hash. It is weak, since the body may be sent gzipped."""
+    """Makes an ETag of a body's hash. It is weak, since the body may be sent gzipped."""
     return f'W/"{sha256[:32]}"'
 
 

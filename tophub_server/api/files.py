@@ -47,7 +47,7 @@ def get_log(
     for_tvm: str | None = None,
     team: Annotated[str | None, Query(alias="with", description="Needs `for_tvm`.")] = None,
 ) -> Response:
-    """The stored bytes, or with `for_tvm` this version as that release asks for it."""
+    """Get the stored bytes, or with `for_tvm` the version as that release asks for it."""
     if team is not None:
         return _with_team(request, served, package, version, parse_release(for_tvm or ""), team)
     found = served.readable(package, version)
@@ -85,7 +85,7 @@ def _download(request: Request, chunks: Iterator[bytes], etag: str, version: Ver
 
 @router.get("/tophub/{file}", response_class=Response, responses=_LOG)
 def get_pinned_file(request: Request, served: Served, file: FileName) -> Response:
-    """What `TOPHUB_LOCATION=…/tophub` makes TVM fetch: the stored bytes."""
+    """Get the stored bytes, where `TOPHUB_LOCATION=…/tophub` makes TVM fetch them."""
     package, number = _named(file)
     return get_log(request, served, package, str(number))
 
@@ -97,7 +97,7 @@ def get_channel_file(
     release: Annotated[str, Path(examples=["0.19"])],
     file: FileName,
 ) -> Response:
-    """Whatever version TVM asks for: the newest, keyed for that release, less refuted records."""
+    """Get the newest version, whichever is named, keyed for that release, less refuted records."""
     return get_log(request, served, _named(file)[0], "newest", release)
 
 

@@ -22,7 +22,7 @@ from tophub_server.api.problems import problem
 from tophub_server.service.errors import Unauthorized
 
 TOKEN_COOKIE = "tophub_token"
-"""Set by the dashboard. The API takes it for reads alone, so no other site can write with it."""
+"""The dashboard's cookie. The API takes it for reads alone, so no other site can write with it."""
 
 CALLER_GONE = 499
 """The status that logs and metrics show for a request that nobody waited for."""

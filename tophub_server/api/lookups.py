@@ -80,7 +80,7 @@ _BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/LookupReq
 
 @router.get("/v1/lookup", response_model=schemas.Result, openapi_extra={"parameters": _PARAMETERS})
 async def look_up_one(request: Request) -> Response:
-    """One workload. A miss is a 200 too, and its findings say why."""
+    """Look up one workload. A miss is a 200 too, and its findings say why."""
     scope, ask, count = _parse_query_string(request.scope["query_string"])
     [outcome] = await _outcomes(request, scope, [ask], count)
     return tagged(request, outcome.json)
@@ -92,7 +92,7 @@ async def look_up_one(request: Request) -> Response:
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )
 async def look_up_many(request: Request) -> Response:
-    """A model's workloads in one request; the results are in the same order."""
+    """Look up a model's workloads in one request; the results are in the same order."""
     context: Context = request.app.state.context
     try:
         batch = _decode_batch((await request.body()).removeprefix(codecs.BOM_UTF8))

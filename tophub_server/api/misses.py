@@ -31,7 +31,7 @@ def list_misses(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
     state: Literal[State, "all"] = "open",
 ) -> Response:
-    """What lookups missed, by the time that is at stake."""
+    """List what lookups missed, with the most time at stake first."""
     misses, states = served.service.misses, STATES if state == "all" else [state]
     misses.flush()
     is_long = min(limit, misses.total(STATES)) > SHORT_READ_MISSES
@@ -82,7 +82,7 @@ def list_trials(
     workload: Annotated[str, Query(examples=['["meta_schedule", "7"]'])],
     target: Annotated[str, Query(examples=["llvm"])],
 ) -> Response:
-    """Those of one operator on the target's device, oldest first."""
+    """List the trials of one operator on the target's device, oldest first."""
     asked = {"workload": parse_workload(workload), "target": target}
     found = served.service.trials.of(package, workload, target)
     return json_response({"trials": [asked | trial._asdict() for trial in found]})

@@ -22,7 +22,7 @@ _ARCHIVE = "application/vnd.sqlite3"
 
 @router.get("/healthz", response_model=schemas.Health)
 async def health(served: Served) -> dict[str, str]:
-    """503 while the database cannot be reached."""
+    """Check that the server works. The answer is 503 while the database cannot be reached."""
     await anyio.to_thread.run_sync(served.service.catalog.refresh, limiter=served.threads.health)
     return {"status": "ok", "version": __version__}
 

@@ -32,7 +32,7 @@ _SWITCH_SECONDS = 0.0002
 
 
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's own would keep a request's address and headers however long they grew."""
+    """Limits the length of a request's address and headers, which uvicorn's protocol does not."""
 
     _head_bytes: int | None = 0
 
@@ -54,7 +54,7 @@ class _Protocol(HttpToolsProtocol):
 
 
 def application() -> FastAPI:
-    """For a process that does nothing but serve."""
+    """Makes the application, and tunes the interpreter for a process that only serves."""
     app = create_app()
     sys.setswitchinterval(_SWITCH_SECONDS)
     # A full collection stops all threads. These keep it from the libraries, and make it rare.

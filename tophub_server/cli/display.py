@@ -15,11 +15,11 @@ from tophub_server.core.terminal import printable
 
 _GAP = 2
 _LONGEST_WORD = 24
-"""Longer ones, such as the names of fused functions, may be broken."""
+"""Longer words, such as the names of fused functions, may be broken."""
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """It fits the terminal, in columns or in blocks, whichever is shorter.
+    """Prints a table that fits the terminal, in columns or in blocks, whichever is shorter.
 
     Into a pipe, a row stays on one line.
     """
@@ -41,7 +41,7 @@ def _lines(console: Console, table: Table) -> list[str]:
 
 
 def _widths(columns: Sequence[Sequence[str]], wanted: list[int], room: int) -> list[int] | None:
-    """From each column's longest word on, the fullest grow first. `None` if words would break."""
+    """Shares the room among the columns, the fullest first. Gives `None` if words would break."""
     if sum(wanted) <= room:
         return wanted
     texts = [" ".join(column) for column in columns]
@@ -66,7 +66,7 @@ def _side_by_side(headers: Sequence[str], cells: list[list[str]], widths: list[i
 
 
 def _stacked(headers: Sequence[str], cells: list[list[str]]) -> Table:
-    """Each row as a block, with a line for each of its cells."""
+    """Lays out each row as a block, with a line for each of its cells."""
     table = Table.grid(padding=(0, _GAP))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -80,7 +80,7 @@ def _stacked(headers: Sequence[str], cells: list[list[str]]) -> Table:
 
 
 def progress_bar() -> Progress:
-    """On stderr, and on a terminal alone."""
+    """Shows a progress bar on stderr, if that is a terminal."""
     console = Console(stderr=True, markup=False)
     return Progress(console=console, transient=True, disable=not console.is_terminal)
 

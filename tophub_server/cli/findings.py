@@ -14,7 +14,7 @@ _SHOWN_PER_CODE = 5
 
 
 def print_findings(findings: Sequence[Mapping[str, Any]], file: str = "") -> None:
-    """Grouped by code, the gravest first, and a few of each."""
+    """Prints a few findings of each code, the gravest first."""
     groups = defaultdict(list)
     for finding in findings:
         groups[SEVERITIES.index(finding["severity"]), finding["code"]].append(finding)
@@ -28,7 +28,7 @@ def print_findings(findings: Sequence[Mapping[str, Any]], file: str = "") -> Non
 
 
 def print_grouped(findings: Sequence[Finding]) -> None:
-    """For a whole log: each message once, with all its lines."""
+    """Prints the findings of a whole log: each message once, with all its lines."""
     groups: dict[tuple[int, str], dict[str, list[int | None]]] = defaultdict(dict)
     for finding in findings:
         group = groups[SEVERITIES.index(finding.severity), finding.code]
@@ -55,7 +55,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def _place(lines: Sequence[int | None]) -> str:
-    """`lines 65–67, 79: `"""
+    """Writes line numbers as the prefix of a message, such as `lines 65–67, 79: `."""
     numbers = sorted({line for line in lines if line})
     if not numbers:
         return ""

@@ -14,7 +14,7 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def address() -> tuple[str, str | None]:
-    """The URL and the token. A local server's admin token is never sent to another machine."""
+    """Gives the server's URL and the token. A local admin token never goes to another machine."""
     url = os.environ.get("TOPHUB_URL") or DEFAULT_URL
     token = os.environ.get("TOPHUB_TOKEN")
     if not token and _is_local(url):

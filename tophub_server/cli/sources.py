@@ -21,7 +21,7 @@ from tophub_server.service.lookups.answers import Answerer, make_query
 _FILE_SUFFIXES = (".log", ".json", ".jsonl", ".gz", ".txt", ".best")
 
 Queries = Sequence[tuple[str, Any]]
-"""Targets and workloads."""
+"""Each query is a target and a workload."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def open_source(text: str, registry: Registry = BUILTIN) -> FileSource | StoredS
 
 
 def readable_log(source: FileSource | StoredSource) -> Log:
-    """The log, with its broken lines reported on stderr. One with nothing else is an error."""
+    """Reads a log, and reports its broken lines on stderr. A log with no other is an error."""
     log = source.log()
     if log.findings and not log.records:
         first = log.findings[0]

@@ -51,7 +51,7 @@ def next_steps(
 def _loading(
     item: Audited, source: str, is_file: bool, release: Release, registry: Registry
 ) -> Iterator[str]:
-    """Even a file that has the very key is rewritten, since TVM may not load it as it is."""
+    """Says how to load a record. A file is always rewritten, since TVM may not load it as it is."""
     key = item.fallback.key
     traits = traits_of(key[0])
     command = f"{'migrate' if is_file else 'pull'} {shlex.quote(source)}"
@@ -78,7 +78,7 @@ def _tuning(traits: Traits, package: str) -> str:
 
 
 def _likeliest_release(fallbacks: Sequence[Fallback], registry: Registry) -> Release:
-    """The newest of those that ask for the most of these keys, on these targets."""
+    """The newest of the releases that ask for the most of these keys, on these targets."""
     asked = [fallback for fallback in fallbacks[:100] if fallback.target]
     return max(reversed(RELEASES), key=lambda r: sum(_asks(r, each, registry) for each in asked))
 

@@ -30,24 +30,24 @@ _NOT_LOOKED_UP: Result = {
 
 class Fallback(NamedTuple):
     target: str
-    """Empty if the output names a function alone. Then the key is only its format's name."""
+    """The target is empty if the output names only a function, whose key is then a format name."""
     key: Key
     line: int
-    """Where the build's output first names it."""
+    """The line of the build's output that first names the fallback."""
     name: str = ""
-    """Of the function, if the output gives it."""
+    """The function's name, if the output gives it."""
     is_final: bool = False
-    """Relay had asked every template of the operator."""
+    """Whether Relay had asked every template of the operator."""
     is_suggested: bool = False
-    """The build took an unmeasured suggestion in place of TVM's default."""
+    """Whether the build took an unmeasured suggestion in place of TVM's default."""
 
 
 @dataclass(frozen=True, slots=True)
 class BuildLog:
     fallbacks: tuple[Fallback, ...]
-    """One for each distinct target and key, or function."""
+    """There is one fallback for each distinct target and key, or function."""
     unnamed: bool
-    """TVM said that operators were not tuned, and did not say which."""
+    """Whether TVM said that operators were not tuned, and did not say which."""
     unreadable: tuple[Finding, ...] = ()
     lines: int = 0
 
@@ -146,21 +146,9 @@ class Audited:
         return show_value(self.fallback.key) if self.fallback.target else self.fallback.name
 
     @property
-    def findings(self) -> list[Mapping[str, Any]]:
-        """The lookup's, which cannot know that Relay has asked the siblings too."""
-        if self.cause.name == "sibling_template":
-            return list(self.result["findings"])
-        return [
-            {**f, "message": f["message"].partition(" Relay asks")[0]}
-            if f["code"] == "sibling_template"
-            else f
-            for f in self.result["findings"]
-        ]
-
-    @property
     def details(self) -> list[str]:
         again = (f"Line {other.line} names it again, under another key." for other in self.repeats)
-        return [*(finding["message"] for finding in self.findings), *again]
+        return [*(finding["message"] for finding in self.result["findings"]), *again]
 
     def fails(self, allowed: Collection[str]) -> bool:
         return not (self.cause.is_harmless or self.cause.name in allowed)
@@ -169,7 +157,6 @@ class Audited:
         fallback = self.fallback
         return {
             **self.result,
-            "findings": self.findings,
             "cause": self.cause.name,
             "target": fallback.target or None,
             "workload": fallback.key if fallback.target else None,
@@ -180,7 +167,7 @@ class Audited:
 
 
 def audit(log: BuildLog, results: Sequence[Result], registry: Registry = BUILTIN) -> list[Audited]:
-    """One for each operator. `results` answer the log's `queries`, in order."""
+    """Finds a cause for each operator. `results` answer the log's `queries`, in order."""
     answers = iter(results)
     audited = []
     for fallback in log.fallbacks:
@@ -191,7 +178,7 @@ def audit(log: BuildLog, results: Sequence[Result], registry: Registry = BUILTIN
 
 
 def summary(audited: Sequence[Audited]) -> dict[str, int]:
-    """How many fallbacks have each cause, those quickest to mend first."""
+    """How many fallbacks have each cause, the causes that are quickest to mend first."""
     counts = Counter(item.cause.name for item in audited)
     return {name: counts[name] for name in CAUSES if counts[name]}
 
@@ -292,7 +279,7 @@ def _backend(template: str) -> str:
 
 
 def _near_cause(fields: Sequence[FieldDifference]) -> str | None:
-    """The cause, if the nearest operator is the asked layer built in another way."""
+    """Names the cause of a miss if the nearest operator is the asked layer, built another way."""
     kinds = {kind for field in fields for kind in _kinds_of_difference(field)} - {"template"}
     if "hash" in kinds:
         return "other_hash"

@@ -27,7 +27,7 @@ Identity = tuple[int, str]
 """The hash of a key or of a signature, and a target's identity."""
 
 Asked = Callable[[list[Summary]], list[Summary]]
-"""Keeps those of the old version's records whose key some compiler asks for."""
+"""A function that keeps the old version's records whose key some compiler asks for."""
 
 
 class Change(msgspec.Struct, frozen=True, gc=False):
@@ -35,9 +35,9 @@ class Change(msgspec.Struct, frozen=True, gc=False):
     old: Summary | None
     new: Summary | None
     ratio: float | None = None
-    """New cost over old; `None` unless both are there and above zero."""
+    """The new cost over the old, or `None` unless both are there and above zero."""
     lost: bool = False
-    """A compiler that hit the old key on this target now misses."""
+    """Whether a compiler that hit the old key on this target now misses."""
 
     @property
     def latest(self) -> Summary:
@@ -46,7 +46,7 @@ class Change(msgspec.Struct, frozen=True, gc=False):
         return summary
 
     def sides(self, old: Mapping[int, Entry], new: Mapping[int, Entry]) -> "Sides":
-        """With its records, which are given by line."""
+        """Joins the change with its old and new record, which are given by line."""
         before = old[self.old.line] if self.old else None
         return Sides(self, before, new[self.new.line] if self.new else None)
 
@@ -60,7 +60,7 @@ class Sides(NamedTuple):
 @dataclass(frozen=True)
 class Comparison:
     changes: list[Change]
-    """Those that lose a key first, then by kind, then by line."""
+    """The changes that lose a key come first, and the rest follow by kind, then by line."""
     unchanged: int
     lost: list[Summary]
     """The old version's records whose key the new one does not answer for their target."""
@@ -75,7 +75,7 @@ class Comparison:
 class Diff(NamedTuple):
     comparison: Comparison
     shown: Iterable[Sides]
-    """It may be read only once."""
+    """The changes on the page, which may be read only once."""
     total: int
     """How many changes pass the filter, on all pages."""
 
@@ -99,7 +99,7 @@ def diff_records(old: Sequence[Record], new: Sequence[Record], registry: Registr
 
 
 def compare(old: Sequence[Summary], new: Sequence[Summary], asked: Asked) -> Comparison:
-    """Both are in line order."""
+    """Compares the records of two versions, each given in line order."""
     targets = {text: parse_target(text) for text in {s.target for side in (old, new) for s in side}}
     before, after = _best(old, targets), _best(new, targets)
     _follow_respelling(before, after)
@@ -126,7 +126,7 @@ def compare(old: Sequence[Summary], new: Sequence[Summary], asked: Asked) -> Com
 def asked_by_any_release(
     lost: Sequence[Summary], entries: Mapping[int, Entry], registry: Registry
 ) -> list[Summary]:
-    """A key that no release ever found cannot be lost."""
+    """Keeps the records that some release finds, since no other key can be lost."""
     return [
         summary
         for summary in lost

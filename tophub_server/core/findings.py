@@ -7,7 +7,7 @@ from tophub_server.core.values import value_class
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-"""The gravest first."""
+"""The severities, the gravest first."""
 
 
 @value_class

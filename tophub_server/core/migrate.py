@@ -30,7 +30,7 @@ class _Plan(NamedTuple):
     workload: Workload
     spellings: tuple[_Spelled, ...]
     findings: tuple[Finding, ...]
-    """What changes; without spellings, why they are left out."""
+    """What changes in the records, or why they are left out if there is no spelling."""
 
 
 class _LeftOut(Exception):

@@ -12,7 +12,7 @@ _SAME_FIELDS = ("strides", "padding", "dilation", "output_padding", "out_dtype",
 _PADDING_TEMPLATES = ("image2d", "NHWC_quantized", "NHWC_hybrid", "gemm", ".sme", "_dsp")
 """Parts of the names of the templates that round extents up as they pack."""
 _INT8_BLOCKS = ((8, 8), (1, 8))
-"""For input and output channels. With a dot-product instruction, the input is left alone."""
+"""The blocks of input and output channels. A dot-product instruction leaves the input alone."""
 _REARRANGING_TEMPLATES = ("without_", "transposed_B")
 
 

@@ -23,7 +23,7 @@ class Number(NamedTuple):
 
 
 class DraftName(NamedTuple):
-    """It stands where a version's number does: `team@draft:nightly`."""
+    """A draft's name, which stands where a version's number does: `team@draft:nightly`."""
 
     name: str
 
@@ -57,13 +57,13 @@ def checked_package(name: str, what: str = "package") -> str:
 
 
 def parse_source(text: str) -> tuple[str, Number | DraftName | None]:
-    """`package`, `package@version` or `package@draft:NAME`."""
+    """Reads `package`, `package@version` or `package@draft:NAME`."""
     package, at, version = text.partition("@")
     return checked_package(package), parse_version(version) if at else None
 
 
 def parse_file_name(name: str) -> tuple[str, Number]:
-    """`{package}_{version}.log`, or that with other suffixes or none."""
+    """Reads `{package}_{version}.log`, with that suffix, others or none."""
     match = re.fullmatch(r"(.+)_(v[0-9]+\.[0-9]+)(\.[A-Za-z][A-Za-z0-9]*)*", name)
     if not match:
         raise BadInput(f"{name[:80]!r} is not named {{package}}_{{version}}.log, as cuda_v0.10.log")

@@ -13,7 +13,7 @@ __all__ = ["error_page", "install", "wants_page"]
 
 
 def install(app: FastAPI, service: Service, token_cookie: str, queueing: Depends) -> None:
-    """Call it after the API's routes are added: routes are tried in order."""
+    """Adds the pages. Call this after the API's routes are added: routes are tried in order."""
     app.state.site = Site(service, Library(service), token_cookie)
     for module in (pages, actions, why, login):
         app.include_router(module.router, dependencies=[queueing], include_in_schema=False)

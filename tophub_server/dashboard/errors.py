@@ -16,7 +16,7 @@ _FOR_PROGRAMS = re.compile(r"/(v1|tophub|healthz|metrics)(/.*)?|.*\.json", re.DO
 
 
 def wants_page(request: Request) -> bool:
-    """On the dashboard's paths, and wherever else a browser strays outside the API."""
+    """Whether an error is a page: on the dashboard's paths, or for a browser outside the API."""
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     if wants_json(request) or _FOR_PROGRAMS.fullmatch(path):
         return False

@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 
 def address(path: str, /, **query: object) -> str:
-    """Empty parameters are left out."""
+    """Makes an address of a path and the parameters that are not empty."""
     given = {name: value for name, value in query.items() if value not in (None, "")}
     return f"{path}?{urlencode(given)}" if given else path
 

@@ -16,23 +16,23 @@ class Mark(NamedTuple):
     x: float
     y: float
     trend: str
-    """`slower`, `faster` or `same`."""
+    """The trend is `slower`, `faster` or `same`."""
     point: Mapping[str, Any]
 
 
 class Plot(NamedTuple):
     side: int
     ticks: list[tuple[float, float]]
-    """A distance from the origin, and the cost there."""
+    """Each tick is a distance from the origin, and the cost there."""
     marks: list[Mark]
-    """Regressions last, so that nothing is drawn over them."""
+    """The points to draw, with regressions last so that nothing is drawn over them."""
 
 
 class TrialPlot(NamedTuple):
     width: int
     height: int
     ticks: list[tuple[float, float]]
-    """A distance from the top, and the cost there."""
+    """Each tick is a distance from the top, and the cost there."""
     marks: list[tuple[float, float]]
     best: str
     """The path of the best cost so far."""
@@ -58,7 +58,7 @@ class _Axis:
 
 
 def cost_plot(points: Sequence[Mapping[str, Any]]) -> Plot:
-    """Old against new cost, on two axes that are alike."""
+    """Plots old against new cost, on two axes that are alike."""
     axis = _Axis((point[end] for point in points for end in ("from", "to")), SIDE)
     marks = [
         Mark(axis.place(p["from"]), round(SIDE - axis.place(p["to"]), 1), _trend(p), p)

@@ -57,7 +57,7 @@ def wants_json(request: Request) -> bool:
 
 
 def respond(request: Request, template: str, document: Mapping[str, Any], **more: Any) -> Response:
-    """`more` is for the page alone. A page whose document is `pending` reloads itself."""
+    """Sends a document as JSON, or with `more` as a page, which reloads itself while `pending`."""
     if wants_json(request):
         return Response(msgspec.json.encode(document), 200, HEADERS, "application/json")
     is_live = bool(document.get("pending")) and "paused" not in request.query_params

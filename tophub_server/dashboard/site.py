@@ -23,11 +23,11 @@ class Site:
     token_cookie: str
 
     def visitor(self, request: Request) -> Caller | None:
-        """Whoever is signed in."""
+        """The caller who is signed in, if any."""
         return self.service.access.known(request.cookies.get(self.token_cookie))
 
     def form_key(self, request: Request) -> str:
-        """Goes into each form that writes. Another site can send the cookie, but not read this."""
+        """Each form that writes has this key. Another site can send the cookie, but not read it."""
         secret = request.cookies.get(self.token_cookie, "").encode(errors="replace")
         return hmac.new(secret, b"tophub form", "sha256").hexdigest()
 

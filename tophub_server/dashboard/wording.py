@@ -24,7 +24,7 @@ _SCALARS = ("strides", "dilation", "groups", "output_padding")
 
 
 def count(number: int, noun: str = "") -> str:
-    """`1,024`, or with a noun `1 record` and `2 records`."""
+    """Writes a number as `1,024`, or with a noun as `1 record` and `2 records`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}" if noun else f"{number:,}"
 
 
@@ -39,7 +39,7 @@ def duration(seconds: float | None) -> str:
 
 
 def pace(ratio: float) -> str:
-    """New cost over old, in words."""
+    """Puts the ratio of a new cost to the old into words."""
     if ratio == 1:
         return "same cost"
     factor, word = (ratio, "slower") if ratio > 1 else (1 / ratio if ratio else 1e308, "faster")
@@ -51,7 +51,7 @@ def pace(ratio: float) -> str:
 
 
 def work(operations: float) -> str:
-    """`1.2 G operations`."""
+    """Writes a count such as `1.2 G operations`."""
     scale, prefix = next((pair for pair in _PREFIXES if operations >= pair[0]), (1, ""))
     return f"{float(f'{operations / scale:.3g}'):,g} {prefix}operations"
 
@@ -106,7 +106,7 @@ def traits(signature: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def sides(difference: Mapping[str, Any]) -> tuple[str, str]:
-    """The old and new value. Of two targets, only the options in which they differ."""
+    """Gives the old and new value, and of two targets only the options in which they differ."""
     old, new = difference["stored"], difference["asked"]
     if difference["name"] == "target" and isinstance(old, str) and isinstance(new, str):
         before, after = old.split(), new.split()
@@ -118,7 +118,7 @@ def sides(difference: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def prose(text: str) -> Markup:
-    """One of our own messages, in which backticks mark a command."""
+    """Marks up one of our own messages, in which backticks mark a command."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 

@@ -27,7 +27,7 @@ from tophub_server.formats.json_lines import load
 
 ANSOR = "ansor"
 _TARGET, _HOST = 1, 3
-"""Places in a task."""
+"""Where the target and the host's target stand in a task."""
 STEP_NAMES = {
     "AN": "annotate",
     "CA": "compute_at",

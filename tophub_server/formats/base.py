@@ -23,7 +23,7 @@ class Decoder:
         self._decode = decode
 
     def feed(self, text: bytes, line: int) -> Record | None:
-        """`None` for an attachment. After `BadInput`, reading can go on."""
+        """Reads a record, or gives `None` for an attachment. It can go on after `BadInput`."""
         return self._decode(text, line)
 
     def place(self, line: int) -> int:
@@ -35,7 +35,7 @@ class LogFormat(ABC):
     name: Format
     traits: Traits
     is_folder = False
-    """TVM keeps it as several files, which travel here as one stream."""
+    """Whether TVM keeps a log as several files, which travel here as one stream."""
 
     @abstractmethod
     def detect(self, text: bytes) -> bool:
@@ -54,7 +54,7 @@ class LogFormat(ABC):
         """The same trial for another target."""
 
     def respelled(self, record: Record, like: Record) -> Record:
-        """A record of the same operator as `like`, under its key. A hash has one spelling."""
+        """Puts a record under the key of `like`, of the same operator. A hash has one spelling."""
         return record
 
     def obstacles(self, record: Record, release: Release) -> Sequence[Finding]:
@@ -86,7 +86,7 @@ class LogFormat(ABC):
         yield from texts()
 
     def files(self, path: Path) -> Sequence[Path]:
-        """For a folder format: all files of the log that `path` is the folder or a file of."""
+        """For a folder format, gives all files of the log that `path` is the folder or part of."""
         return ()
 
     def save(self, folder: Path, stream: bytes) -> None:

@@ -68,9 +68,9 @@ class _Scan:
     fallbacks: dict[tuple[str, Key], Fallback] = field(default_factory=dict)
     unreadable: list[Finding] = field(default_factory=list)
     hinted: bool = False
-    """The line that names nothing was seen."""
+    """Whether TVM's warning that names no operator was seen."""
     detailed: bool = False
-    """The messages that it stands for were seen."""
+    """Whether the messages that the warning stands for were seen."""
     # Builds that run side by side interleave their lines, so several messages may be open.
     headings: deque[int] = field(default_factory=deque)
     targets: deque[tuple[int, str]] = field(default_factory=deque)

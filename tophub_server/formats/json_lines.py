@@ -11,7 +11,7 @@ class NotJson(BadInput):
 
 
 def load(text: bytes) -> Any:
-    """Like Python's own reader, which TVM uses, this accepts NaN; callers refuse it by name."""
+    """Reads JSON. Like Python's reader, which TVM uses, it accepts NaN; callers refuse that."""
     try:
         return json.loads(text.decode())
     except UnicodeDecodeError as error:

@@ -10,7 +10,7 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def encode(log: BuildLog, audited: Sequence[Audited], allowed: Collection[str] = ()) -> bytes:
-    """One failed case for each fallback; skipped instead, if its cause is harmless or `allowed`."""
+    """Writes a failed case for each fallback, or a skipped one if it is harmless or `allowed`."""
     suite = ElementTree.Element("testsuite", name="tophub audit")
     for item in audited:
         fallback = item.fallback

@@ -14,7 +14,7 @@ from tophub_server.formats.base import FORMATS, Attachments, LogFormat
 from tophub_server.formats.json_lines import NotJson, load
 
 MAX_BROKEN_LINES = 1000
-"""A file with more is no log, and reading stops."""
+"""A file with more broken lines than this is no log, and reading stops."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ def read(chunks: Iterable[bytes]) -> Log:
 
 
 def files_of(path: Path) -> Sequence[Path]:
-    """If `path` is the folder or one file of a log that has several, all of them."""
+    """Gives all files of a log that has several, if `path` is its folder or one of them."""
     return next(filter(None, (each.files(path) for each in FORMATS.values())), ())
 
 
@@ -70,7 +70,7 @@ class Reader:
 
     def __init__(self) -> None:
         self.format: Format | None = None
-        """That of the first sound line."""
+        """The format of the first sound line."""
         self.findings: list[Finding] = []
         self.lines = 0
         self._decoders = {name: each.decoder() for name, each in FORMATS.items()}

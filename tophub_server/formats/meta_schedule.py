@@ -63,7 +63,7 @@ class _Stored(msgspec.Struct):
 
 
 class _DatabaseDecoder(Decoder):
-    """Its attachments are the workload lines, as TVM reads them."""
+    """Reads a database. Its attachments are the workload lines, as TVM reads them."""
 
     def __init__(self) -> None:
         super().__init__(decode)

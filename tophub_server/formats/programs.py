@@ -13,7 +13,7 @@ _UNTELLING = ("main", "root")
 
 
 def function_name(workload_line: bytes) -> str | None:
-    """Its own name; or, as TVM renames a function `main` to tune it, those of its blocks."""
+    """Gives a function's name, or those of its blocks if TVM renamed it `main` to tune it."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         module = base64.b64decode(msgspec.json.decode(workload_line)[1])[8:]
         nodes = msgspec.json.decode(module)["nodes"]

@@ -15,12 +15,6 @@ MAX_LINE_BYTES = 16 << 20
 MAX_LOG_BYTES = 1 << 30
 
 GZIP = b"\x1f\x8b"
-_OTHER_ARCHIVES = {
-    b"PK\x03\x04": "zip",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh91AY": "bzip2",
-}
 
 
 def chunks_of(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
@@ -29,7 +23,7 @@ def chunks_of(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def emptied(file: IO[bytes]) -> Iterator[bytes]:
-    """Its chunks, after which it is closed."""
+    """Gives a file's chunks, and then closes it."""
     with file:
         yield from chunks_of(file)
 
@@ -46,12 +40,9 @@ def rechunked(pieces: Iterable[bytes]) -> Iterator[bytes]:
 def unpacked(chunks: Iterable[bytes], limit: int = MAX_LOG_BYTES) -> Iterator[bytes]:
     """The content of a file that may be gzipped, refused as soon as it passes `limit` bytes."""
     file = io.BufferedReader(_ChunkFile(chunks))
-    head, size = file.peek(8), 0
-    for magic, name in _OTHER_ARCHIVES.items():
-        if head.startswith(magic):
-            raise BadInput(f"this is a {name} archive; unpack it, or use gzip")
+    is_gzipped, size = file.peek().startswith(GZIP), 0
     try:
-        for chunk in chunks_of(gzip.GzipFile(fileobj=file) if head.startswith(GZIP) else file):
+        for chunk in chunks_of(gzip.GzipFile(fileobj=file) if is_gzipped else file):
             size += len(chunk)
             if size > limit:
                 raise TooLarge(f"the log is larger than the limit of {limit:,} bytes")
@@ -63,7 +54,7 @@ def unpacked(chunks: Iterable[bytes], limit: int = MAX_LOG_BYTES) -> Iterator[by
 
 
 def as_utf8(chunks: Iterable[bytes], newline: str | None = None) -> Iterator[bytes]:
-    """`newline` is `open`'s. Bytes that are not UTF-8 are kept, so that a reader can name them."""
+    """Recodes text as UTF-8, keeping bad bytes for a reader to name. `newline` is `open`'s."""
     file = io.BufferedReader(_ChunkFile(chunks))
     encoding = json.detect_encoding(file.peek(4)[:4])
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
@@ -100,7 +91,7 @@ def read_text(path: Path) -> str:
 
 
 def read_document(path: Path) -> str:
-    """Not by lines, whose length is limited: in a model's JSON, one holds all of a weight."""
+    """Reads a text with no limit on a line, which in a model's JSON holds all of a weight."""
     try:
         return b"".join(as_utf8(unpacked(file_chunks(path)))).decode(errors="replace")
     except BadInput as error:

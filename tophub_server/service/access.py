@@ -22,7 +22,7 @@ from tophub_server.store.database import Database
 
 ADMIN = "admin"
 JOB_DRAFT_PREFIX = "job-"
-"""Such a draft is promoted with nobody looking, so only its job's workers may write it."""
+"""A draft with this prefix is promoted with nobody looking, so only its job's workers write it."""
 _TASK_TOKEN = "tophub_task."
 
 
@@ -30,14 +30,14 @@ _TASK_TOKEN = "tophub_task."
 class Caller:
     name: str
     packages: Sequence[str]
-    """Names, or patterns such as `team-*`."""
+    """The packages that the caller may write, as names or as patterns such as `team-*`."""
     drafts_only: bool = False
     draft: str | None = None
     """For the token of a task: the one draft that it may write."""
 
     @property
     def scope(self) -> list[str]:
-        """Where the verdicts that it asks for may withdraw records."""
+        """The packages in which the caller's verdicts may withdraw records."""
         return [f"{pattern}@draft:*" if self.drafts_only else pattern for pattern in self.packages]
 
     def may_write(self, package: str, to_a_draft: bool) -> bool:
@@ -79,7 +79,7 @@ class Access:
             self._key = tokens.signing_key(connection)
 
     def known(self, secret: str | None) -> Caller | None:
-        """Without asking the database: another process's change may take a moment to show."""
+        """Finds a token's caller in memory, where another process's change shows a moment late."""
         if not secret:
             return None
         if secret.startswith(_TASK_TOKEN):
@@ -91,7 +91,7 @@ class Access:
         return Caller(token.name, token.packages, token.drafts_only) if token else None
 
     def task_token(self, name: str, package: str, draft: str, seconds: float) -> str:
-        """It writes one draft for a while. It is signed, and so needs no storing."""
+        """Makes a token that writes one draft for a while. It is signed, and needs no storing."""
         claims = json.dumps([name, package, draft, time.time() + seconds]).encode().hex()
         return self._signed(_TASK_TOKEN + claims)
 
@@ -115,7 +115,7 @@ class Access:
         raise Unauthorized("this token is unknown or revoked")
 
     def create(self, name: str, packages: Sequence[str], drafts_only: bool) -> dict[str, Any]:
-        """The only time that the secret is shown."""
+        """Makes a token. This is the only time that its secret is shown."""
         if not re.fullmatch(PACKAGE_PATTERN, name):
             raise BadInput("a token's name has up to 64 letters, digits and _ . -")
         for pattern in packages:

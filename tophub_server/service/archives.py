@@ -13,7 +13,7 @@ from tophub_server.store.database import Database, DiskFull, StorageError
 
 
 def export(database: Database) -> IO[bytes]:
-    """An open file that has no name any more."""
+    """Copies the database into an archive, and gives it as an open file without a name."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "archive")
         with closing(Database(f"sqlite:///{path}")) as archive:

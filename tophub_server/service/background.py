@@ -11,7 +11,7 @@ log = logging.getLogger("tophub")
 
 
 def attempt(chore: Callable[[], object], report: bool = True) -> bool:
-    """Whether it worked."""
+    """Does a chore, logs its failure if asked to, and says whether it worked."""
     try:
         chore()
     except Exception as error:

@@ -22,7 +22,7 @@ _WINDOW = 20_000
 
 
 Signatures = dict[int, Signature]
-"""By line. Lint fills it in for most records, so that their keys need not be read again."""
+"""The signatures of records by line. Lint fills most in, so that no key is read twice."""
 
 
 def lint(
@@ -92,7 +92,7 @@ def lint_to_store(
 def gate(
     records: Sequence[Record], registry: Registry, signatures: Signatures | None = None
 ) -> list[Finding]:
-    """Lint, but only what no TVM at all could use is an error."""
+    """Lints records for publishing, where only what no TVM at all could use is an error."""
     linted = [f for f in lint(records, registry, signatures=signatures) if f.code != "shadowed"]
     doubtful = {finding.line for finding in linted if finding.severity == "error"}
     errors = [f for r in records if r.line in doubtful for f in unusable(r, registry)]

@@ -16,13 +16,13 @@ _DERIVED = (*Summary.__struct_fields__[1:], "near_a", "near_b")
 
 
 def start(connection: Connection, format: Format, stamp: str) -> Content:
-    """An empty first step of a new chain."""
+    """Starts a chain, and gives its empty first step."""
     new = insert(chains).values(format=format, last_step=0, stamp=stamp)
     return Content(new_id(connection, new), 0, format, 0, 0)
 
 
 def follow(connection: Connection, parent: Content, *, renumber: bool = False) -> Content:
-    """A step that holds what `parent` does. With `renumber`, lines move up to close any gaps.
+    """Adds a step that holds what `parent` does. With `renumber`, lines move up to close gaps.
 
     That is free at the end of a chain. After a yank, or to close gaps, it is a copy.
     """

@@ -63,7 +63,7 @@ def with_signature(connection: Connection, content: Content, signature: int) -> 
 
 
 def around(connection: Connection, content: Content, position: tuple[int, int]) -> list[Line]:
-    """A bounded number of records, however large the version is."""
+    """Reads the records that sort near a position: a bounded number, however large the version."""
     bound = parameters(content, near_a=position[0], near_b=position[1])
     found = map(Line._make, connection.execute(_AROUND, bound))
     return _laid_over(content, found, _drafted(content, position)[:ALIKE_LIMIT])
@@ -134,7 +134,7 @@ def census(connection: Connection, content: Content) -> list[tuple[str, str, int
 
 
 def size_of(connection: Connection, content: Content) -> int:
-    """The bytes of its records."""
+    """The size of a version's records, in bytes."""
     query = select(func.sum(func.length(lines.c.text))).join_from(entries, lines).where(HELD)
     return int(connection.scalar(query, parameters(content)) or 0)
 

@@ -18,9 +18,9 @@ from tophub_server.store.tables import counters
 
 LOCK_WAIT_SECONDS = 300
 MAX_CONNECTIONS = 40
-"""Of one process. Two of them fit in the 100 that PostgreSQL allows by default."""
+"""One process opens up to this many connections. Two fit in PostgreSQL's default of 100."""
 OLDEST_SQLITE = (3, 32)
-"""Earlier ones take at most 999 parameters in a statement."""
+"""Earlier versions of SQLite take at most 999 parameters in a statement."""
 
 
 class StorageError(RuntimeError):

@@ -20,7 +20,7 @@ _HAS_TWIN = exists().where(
 def touched_signatures(
     connection: Connection, old: Content, new: Content, limit: int
 ) -> set[int] | None:
-    """Those on the lines where two versions differ; `None` if `limit` or more lines do."""
+    """Gives the signatures on the lines where two versions differ, or `None` from `limit` lines."""
     query = select(entries.c.signature).where(HELD, ~_HAS_TWIN).order_by(entries.c.line)
     touched: set[int] = set()
     for one, other in ((old, new), (new, old)):

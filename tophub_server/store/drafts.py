@@ -21,7 +21,7 @@ class Draft(NamedTuple):
     created: float
     updated: float
     generation: int
-    """Changes with its logs."""
+    """This number changes whenever the draft's logs do."""
     logs: int
     size: int
 
@@ -59,7 +59,7 @@ def add_log(
     message: str,
     supersedes: Sequence[tuple[int, float | None]],
 ) -> None:
-    """Makes the draft, if it is new."""
+    """Adds a log to a draft, and makes the draft if it is new."""
     changed: dict[str, object] = {"updated": time.time(), "generation": bump(connection)}
     changed |= {"message": message} if message else {}
     first = {"format": format, "message": "", "created_by": by, "created": changed["updated"]}
@@ -72,7 +72,7 @@ def add_log(
 
 
 def logs_of(connection: Connection, draft: Draft) -> list[DraftLog]:
-    """In the order in which they were added."""
+    """Lists a draft's logs in the order in which they were added."""
     # SQLite gives a deleted draft's id to the next.
     same = select(drafts.c.id).filter_by(id=draft.id, package=draft.package, name=draft.name)
     columns = (logs.c.id, logs.c.model, logs.c.size, draft_logs.c.supersedes)

@@ -17,9 +17,9 @@ class Event(NamedTuple):
     id: int
     action: Action
     subject: str
-    """What it was done to, such as `v0.02`, `v0.02 line 7` or `draft:nightly`."""
+    """What the action was done to, such as `v0.02`, `v0.02 line 7` or `draft:nightly`."""
     version: str | None
-    """The version that it made."""
+    """The version that the action made."""
     actor: str
     reason: str
     created: float
@@ -41,7 +41,7 @@ def add(
 
 
 def page(connection: Connection, package: str, limit: int, offset: int) -> tuple[list[Event], int]:
-    """The newest first, with how many there are."""
+    """Gives a page of a package's events, the newest first, and how many there are."""
     of_package = events.c.package == package
     query = select(*(events.c[name] for name in Event._fields)).where(of_package)
     total = connection.execute(select(func.count()).where(of_package)).scalar_one()

@@ -18,13 +18,13 @@ class Job(NamedTuple):
     id: str
     package: str
     version: str | None
-    """None while an upload is screened."""
+    """The version that the job is about, or `None` while an upload is screened."""
     format: Format
     engine: Engine
     requested_by: str
     created: float
     scope: Sequence[str] | None = None
-    """Where its verdicts may withdraw records."""
+    """The packages in which the job's verdicts may withdraw records."""
     kind: str = "validation"
     options: dict[str, Any] | None = None
 
@@ -32,9 +32,9 @@ class Job(NamedTuple):
 class NewTask(NamedTuple):
     backend: str
     records: list[Any]
-    """What to do; its length counts in the job's progress."""
+    """The records to work on, whose number counts in the job's progress."""
     target: str | None = None
-    """Set if only that device can do it."""
+    """The target of the task, if only that device can do it."""
 
 
 class Waiting(NamedTuple):
@@ -82,7 +82,7 @@ def get(connection: Connection, job_id: str) -> Job | None:
 
 
 def of_version(connection: Connection, package: str, version: str, limit: int) -> list[Job]:
-    """The newest first."""
+    """Lists a version's jobs, the newest first."""
     query = select(jobs).filter_by(package=package, version=version, kind="validation")
     rows = connection.execute(query.order_by(jobs.c.created.desc()).limit(limit))
     return [Job(**row._asdict()) for row in rows]
@@ -107,7 +107,7 @@ def progress(connection: Connection, job_id: str) -> dict[State, int]:
 
 
 def verdicts_of(connection: Connection, job_id: str) -> list[dict[str, Any]]:
-    """Those known so far, by line."""
+    """Gives the verdicts of a job that are known so far, by line."""
     query = select(tasks.c.verdicts).where(tasks.c.job_id == job_id, tasks.c.state == "done")
     found = [verdict for verdicts in connection.scalars(query) for verdict in verdicts]
     return sorted(found, key=lambda verdict: verdict["line"])
@@ -128,7 +128,7 @@ def backlog(connection: Connection) -> dict[tuple[str, State], int]:
 def next_queued(
     connection: Connection, backends: Collection[str], among: Collection[str] | None = None
 ) -> int | None:
-    """An upload's task, since its sender is waiting, or else the oldest; of jobs `among` these."""
+    """Picks an upload's task, since its sender waits, or else the oldest of the jobs `among`."""
     queued = select(func.min(tasks.c.id)).where(tasks.c.state == "queued")
     queued = queued if among is None else queued.where(tasks.c.job_id.in_(among))
     uploads = connection.scalars(select(jobs.c.id).where(jobs.c.version.is_(None))).all()
@@ -160,7 +160,7 @@ def tasks_of(connection: Connection, job_id: str) -> list[TaskState]:
 
 
 def waiting_for_devices(connection: Connection) -> list[Waiting]:
-    """Oldest first."""
+    """Lists the tasks that wait for a particular device, oldest first."""
     query = select(tasks.c.id, tasks.c.target, jobs).join_from(tasks, jobs).order_by(tasks.c.id)
     rows = connection.execute(query.where(tasks.c.state == "queued", tasks.c.target.is_not(None)))
     names = jobs.c.keys()
@@ -182,7 +182,7 @@ def lease_of(connection: Connection, task_id: int, holder: str) -> Lease | None:
 
 
 def claim(connection: Connection, task_id: int, holder: str, seconds: float) -> Lease | None:
-    """None if another worker was first."""
+    """Leases a task, or gives `None` if another worker was first."""
     changes = {"state": "running", "holder": holder, "attempts": tasks.c.attempts + 1}
     queued = update(tasks).where(tasks.c.id == task_id, tasks.c.state == "queued")
     connection.execute(queued.values(**changes, due=_now(connection) + seconds))
@@ -190,14 +190,14 @@ def claim(connection: Connection, task_id: int, holder: str, seconds: float) -> 
 
 
 def renew(connection: Connection, holder: str, seconds: float, progress: Any = None) -> bool:
-    """False if the holder has lost its task."""
+    """Extends a lease, and says whether the holder still has its task."""
     held = update(tasks).where(tasks.c.state == "running", tasks.c.holder == holder)
     renewed = held.values(due=_now(connection) + seconds, progress=progress)
     return connection.execute(renewed).rowcount == 1
 
 
 def finish(connection: Connection, lease: Lease, result: Any) -> bool:
-    """False if the lease ran out and the task went to another, whose result will count."""
+    """Stores a result, unless the task went to another worker. Says whether it was stored."""
     done = update(tasks).where(_under(lease)).values(state="done", holder=None, verdicts=result)
     return connection.execute(done).rowcount == 1
 
@@ -237,7 +237,7 @@ def advertise(connection: Connection, name: str, machine: Any, seconds: float) -
 
 
 def machines(connection: Connection) -> Sequence[Any]:
-    """As the workers that are alive have advertised them."""
+    """Lists the machines that the live workers have advertised."""
     alive = select(workers.c.machine).where(workers.c.due >= _now(connection))
     return connection.scalars(alive.order_by(workers.c.name)).all()
 

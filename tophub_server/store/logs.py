@@ -85,12 +85,12 @@ def read(database: Database, log_id: int) -> Iterator[bytes]:
 
 
 def chunks(database: Database, log_id: int) -> Iterator[bytes]:
-    """As they are stored."""
+    """Gives a log's chunks, compressed as they are stored."""
     return (chunk for _, chunk in chunks_of_each(database, [log_id]))
 
 
 def chunks_of_each(database: Database, log_ids: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-    """Each with its log's id; the ids ascend. No connection is held while the caller works."""
+    """Gives chunks with their log's id, ascending. No connection is held while the caller works."""
     order = (log_chunks.c.log_id, log_chunks.c.number)
     for start in range(0, len(log_ids), _LOGS_A_QUERY):
         wanted, last = log_ids[start : start + _LOGS_A_QUERY], (0, 0)

@@ -73,7 +73,7 @@ def total(connection: Connection, states: Collection[State]) -> int:
 def ranked(
     connection: Connection, states: Collection[State], limit: int, offset: int
 ) -> list[Miss]:
-    """By the time at stake."""
+    """Lists the misses in these states, with the most time at stake first."""
     order = ((_work() * misses.c["count"]).desc(), misses.c.last_seen.desc(), misses.c.id)
     # The ids first, so that the questions of other pages are not sorted along.
     ids = select(misses.c.id).where(_in(states)).order_by(*order).limit(limit).offset(offset)
@@ -99,7 +99,7 @@ def _work() -> ColumnElement[float]:
 def set_state(
     connection: Connection, miss_id: int, state: State, reason: str, seconds: float = 0
 ) -> bool:
-    """False if there is no such entry."""
+    """Sets a miss's state, and says whether there is such a miss."""
     change = update(misses).filter_by(id=miss_id)
     due = time.time() + seconds
     return connection.execute(change.values(state=state, reason=reason, due=due)).rowcount > 0
@@ -118,7 +118,7 @@ def weigh(connection: Connection, weights: Mapping[int, tuple[float, str | None]
 
 
 def keep_function(connection: Connection, name: str, text: bytes, by: str, capacity: int) -> None:
-    """Those whose misses have gone are dropped, and beyond `capacity` the oldest."""
+    """Stores a function, and drops those whose misses have gone, and past `capacity` the oldest."""
     row = {"text": text, "sent_by": by, "created": time.time()}
     new = upsert(connection, functions).values(hash=name, **row)
     connection.execute(new.on_conflict_do_update(index_elements=["hash"], set_=row))

@@ -17,15 +17,15 @@ class Retirement(NamedTuple):
     reason: str
     retired_by: str
     measurement: bool
-    """Only the record's cost is retired, and not its schedule."""
+    """Whether only the record's cost is retired, and not its schedule."""
     displaced: Sequence[tuple[int, str]] | None = ()
-    """The line and hexadecimal digest of each record that it took out; `None` if not known."""
+    """The line and hexadecimal digest of each record that was taken out, if that is known."""
     yanked: str | None = None
-    """The version whose yank withdrew it."""
+    """The version whose yank withdrew the record."""
 
 
 def put(connection: Connection, package: str, retired: Sequence[Retirement]) -> None:
-    """One that is stored for the same record is replaced."""
+    """Stores a retirement, in place of any that the same record has."""
     stamp = {"created": time.time(), "generation": bump(connection), "undone": False}
     rows = [
         dict(zip(Retirement._fields[1:], each[1:], strict=True), **stamp)
@@ -47,7 +47,7 @@ def undo(connection: Connection, package: str, retired: Sequence[Retirement]) ->
 
 
 def in_force(connection: Connection, package: str) -> list[Retirement]:
-    """Oldest first."""
+    """Lists a package's retirements, oldest first."""
     columns = (retirements.c.get(name, lines.c.text) for name in Retirement._fields)
     query = select(*columns).select_from(retirements.join(lines))
     query = query.where(retirements.c.package == package, ~retirements.c.undone)

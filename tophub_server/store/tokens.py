@@ -18,14 +18,14 @@ class Token(NamedTuple):
 
 
 def add(connection: Connection, token: Token) -> bool:
-    """False if the name is taken."""
+    """Stores a token, and says whether its name was free."""
     bump(connection)
     new = upsert(connection, tokens).values(token._asdict()).on_conflict_do_nothing()
     return connection.execute(new.execution_options(preserve_rowcount=True)).rowcount > 0
 
 
 def revoke(connection: Connection, name: str) -> bool:
-    """False if there is no such token."""
+    """Revokes a token, and says whether there was one."""
     bump(connection)
     change = update(tokens).where(tokens.c.name == name).values(revoked=True)
     return connection.execute(change).rowcount > 0

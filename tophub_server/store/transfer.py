@@ -20,7 +20,7 @@ def is_archive(database: Database) -> bool:
 
 
 def copy(source: Database, destination: Database) -> None:
-    """One moment of `source`, in one transaction. Both must have today's schema."""
+    """Copies one moment of `source`, in one transaction. Both must have today's schema."""
     with source.snapshot() as reader, destination.writing() as writer:
         bump(writer, "publishes")
         if any(writer.execute(select(table).limit(1)).first() for table in (packages, tokens)):

@@ -18,7 +18,7 @@ class Trial(NamedTuple):
 
 
 def add(connection: Connection, package: str, tried: Sequence[tuple[int, Trial]]) -> None:
-    """Each with its kernel. A config that the kernel has already is not counted again."""
+    """Stores trials, each under its kernel. A config that the kernel has is not added again."""
     shared = {"package": package, "created": time.time()}
     rows = [
         trial._asdict()
@@ -31,7 +31,7 @@ def add(connection: Connection, package: str, tried: Sequence[tuple[int, Trial]]
 
 
 def of_kernel(connection: Connection, package: str, kernel: int) -> list[Trial]:
-    """Oldest first."""
+    """Lists a kernel's trials, oldest first."""
     query = select(*(trials.c[name] for name in Trial._fields)).filter_by(
         package=package, kernel=kernel
     )

@@ -35,7 +35,7 @@ class Overlay:
     def __init__(self, records: Mapping[int, Staged]) -> None:
         self.records = dict(sorted(records.items()))
         self.lines_of: dict[int, list[int]] = {}
-        """By signature, and by the first sort key."""
+        """The draft's lines, by signature and by the first sort key."""
         for line, staged in self.records.items():
             for key in {staged.summary.signature, staged.position[0]}:
                 self.lines_of.setdefault(key, []).append(line)
@@ -60,12 +60,12 @@ class Version:
 
     @property
     def rank(self) -> Number:
-        """Orders a package's versions. A draft comes after them all."""
+        """The version's place among its package's. A draft comes after them all."""
         return self.number if isinstance(self.number, Number) else Number(10**9, 0)
 
     @property
     def is_verbatim(self) -> bool:
-        """Its file is a kept log, byte for byte."""
+        """Whether the version's file is a kept log, byte for byte."""
         return self.origin in ("import", "revert") and self.log_id is not None
 
     def __str__(self) -> str:

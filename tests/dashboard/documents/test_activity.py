@@ -11,7 +11,7 @@ def test_explaining_a_miss_asks_the_very_question_that_missed(api):
 
     [link] = [each for each in page(api, "/misses").links if each.startswith("/misses/")]
     assert twin(api, link)["result"] == asked
-    assert "the same model alone" in page(api, link).text
+    assert "the same device alone" in page(api, link).text
 
 
 def test_the_miss_list_shows_states_and_what_is_at_stake(api):

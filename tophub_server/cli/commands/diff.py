@@ -51,7 +51,7 @@ def diff(
 
 
 def _condition(text: str) -> Callable[[dict[str, Any]], bool]:
-    """A test of one entry."""
+    """Reads a `--fail-on` condition as a test of one entry of a diff."""
     if text in KINDS:
         return lambda entry: entry["kind"] == text
     if text in ("lost", "broken"):

@@ -62,7 +62,7 @@ def _row(version: dict[str, Any]) -> tuple[object, ...]:
 def _import_all(
     paths: Sequence[str], message: str, force: bool
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The Versions, and the files that were refused. One refusal does not stop the others."""
+    """Gives the imported versions and the refused files. One refusal does not stop the others."""
     if len(paths) == 1 and _is_archive(paths[0]):
         return _restore(Path(paths[0])), []
     files = sorted((_named(file), file) for path in paths for file in _expanded(path))

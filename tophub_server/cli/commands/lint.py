@@ -31,7 +31,7 @@ def lint(
 
 
 def lint_source(name: str, registry: Registry, release: Release) -> tuple[int, list[Finding]]:
-    """How many records it has, and the findings in line order."""
+    """Gives a source's number of records, and its findings in line order."""
     collect_rarely()
     source = open_source(name, registry)
     withdrawn = source.withdrawn()

@@ -18,7 +18,7 @@ from tophub_server.core.targets.kinds import PINNED_PACKAGES
 from tophub_server.core.versions import parse_source
 
 DEFAULT_FOLDER = Path("~", ".tvm", "tophub")
-"""No release of TVM has a variable that moves it, other than `HOME`."""
+"""TVM's cache folder. No release of TVM has a variable that moves it, other than `HOME`."""
 
 _PINS_OF_05 = {
     "arm_cpu": "v0.04",
@@ -54,10 +54,10 @@ class File(NamedTuple):
     name: str
     status: Status
     source: str | None
-    """The `package@version` that it holds; None if the server has none."""
+    """The `package@version` that the file holds, or `None` if the server has none."""
     records: int | None
     reason: str | None
-    """Why the server has none."""
+    """Why the server has no version for the file."""
 
     def __str__(self) -> str:
         about = f"{self.source}, {self.records:,} records" if self.source else "not on the server"
@@ -65,7 +65,7 @@ class File(NamedTuple):
 
 
 def _client(channel_url: str | None) -> Client:
-    """It has no cache, so that a refresh never reports old files as new."""
+    """Makes a client without a cache, so that a refresh never reports old files as new."""
     if channel_url and not os.environ.get("TOPHUB_URL"):
         return Client(channel_url, timeout=remote.TIMEOUT, cache=False)
     return remote.client()

@@ -24,7 +24,7 @@ def is_glitch(cost: float | None, other: float | None) -> bool:
 def impossible_cost(
     record: Record, registry: Registry, workload: Workload | None = None
 ) -> Finding | None:
-    """`workload` is that of the record's key, if the caller has it."""
+    """Reports a cost that no device reaches. A caller that has the key's `workload` gives it."""
     if not 0 < (cost := record.cost) < math.inf:
         return None
     if record.described_key or workload is None:

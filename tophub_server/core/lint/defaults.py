@@ -1,7 +1,7 @@
-"""Records as the models of TVM's default configs.
+"""Records as the sources of TVM's default configs.
 
 For an untuned workload, some templates read TVM's TopHub file, under any dispatch context. They
-factorise the product of every split of every record of that template and device model, and copy
+factorise the product of every split of every record of that template and `-model`, and copy
 the knobs of the likest. So one record can stop builds that never ask for its key.
 """
 
@@ -34,7 +34,7 @@ BORROWING_TEMPLATES = frozenset(
         "depthwise_conv2d_nchw.intel_graphics",
     ]
 )
-"""The tensor-core templates and `conv2d_nhwc.gpu` read the file too, but have no split to match."""
+"""These borrow configs. Tensor-core templates and `conv2d_nhwc.gpu` try, but match no split."""
 
 _LONGEST_AXIS = 2**31
 _FAULTY, _UNFINISHED = range(2)
@@ -71,7 +71,7 @@ def _message(template: str, release: Release, cause: str, cure: str) -> str:
 
 
 def safe_for_defaults(record: Record, registry: Registry, release: Release) -> Record | None:
-    """The same schedule in a form that TVM can make defaults from; `None` if there is none."""
+    """Rewrites a record so that TVM can make defaults from it, or gives `None` if it cannot."""
     if record.key[0] not in BORROWING_TEMPLATES:
         return record
     config, borrower = record.config, _borrower(record.template, registry, release)
@@ -96,7 +96,7 @@ class _Borrower:
         self._all = frozenset(self.forms)
 
     def judge(self, config: Config) -> tuple[str | None, bool, list[str]]:
-        """What cannot be mended; whether a split lacks its first factor; and the missing knobs.
+        """Gives what cannot be mended, whether a split lacks its first factor, and missing knobs.
 
         The record's own shape does not read those, but TVM copies them for shapes that do.
         """
@@ -122,7 +122,7 @@ class _Borrower:
 
 @lru_cache(maxsize=256)
 def _borrower(template: str, registry: Registry, release: Release) -> _Borrower:
-    """By the template's name alone, as TVM goes: the key may be one that nothing can read."""
+    """Goes by the template's name alone, as TVM does: the key may be one that nothing can read."""
     return _Borrower(form for form in registry.templates[template].knobs if form.covers(release))
 
 

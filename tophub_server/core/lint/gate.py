@@ -14,7 +14,7 @@ _MAX_LAYERS = 10_000
 
 
 def unusable(record: Record, registry: Registry) -> list[Finding]:
-    """Errors, if no TVM release could use the record. Keys of older releases are welcome."""
+    """Gives errors if no TVM release could use the record. Keys of older releases are welcome."""
     if record.traits.hashed:
         return []
     newest = Workload(record.key, registry, DEFAULT_RELEASE)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tophub_server.core.findings import Finding
 from tophub_server.core.lint.costs import impossible_cost
 from tophub_server.core.lint.rules import Workload, key_findings, target_findings
-from tophub_server.core.lint.shadows import Contest, shadowed
+from tophub_server.core.lint.shadows import TargetTrials, shadowed
 from tophub_server.core.records import Record, mean_cost
 from tophub_server.core.records.hashed import renamed_instructions
 from tophub_server.core.records.keys import Key
@@ -27,7 +27,7 @@ _ZERO_COST = Finding(
 def lint(
     records: Iterable[Record], registry: Registry, release: Release, check: Check | None = None
 ) -> list[Finding]:
-    """The findings, in line order.
+    """Checks the records of a log, and gives the findings in line order.
 
     `check` is one more rule, for AutoTVM trials that succeeded and whose operator and config the
     template can use. A failed trial is never used, so its key and config are not judged.
@@ -43,15 +43,15 @@ def on_line(finding: Finding, line: int) -> Finding:
 
 
 @dataclass(slots=True)
-class _Trials:
+class _KeyTrials:
     """The trials of one key that succeeded."""
 
     workload: Workload | None
-    """Set for an AutoTVM key."""
+    """What follows from the key, if it is an AutoTVM key."""
     findings: dict[str, list[Finding]]
-    """About the key, by target."""
-    contests: dict[str, Contest]
-    """By target; none if the release does not read these records."""
+    """The findings about the key, by target."""
+    by_target: dict[str, TargetTrials]
+    """The trials by target. There are none if the release does not read these records."""
 
 
 class _Linter:
@@ -59,8 +59,8 @@ class _Linter:
         self._registry, self._release, self._check = registry, release, check
         self._wants_format_01 = release.reads_format_01
         self._findings: list[Finding] = []
-        self._trials: dict[tuple[Key, Key | None], _Trials] = {}
-        self._unused = _Trials(None, {}, {})
+        self._trials: dict[tuple[Key, Key | None], _KeyTrials] = {}
+        self._unused = _KeyTrials(None, {}, {})
 
     def add(self, record: Record) -> None:
         found: list[Finding] = []
@@ -76,21 +76,21 @@ class _Linter:
 
     def finish(self) -> list[Finding]:
         # In format 0.1, the records of sibling templates compete for one workload.
-        by_workload: dict[Key, list[Contest]] = {}
+        by_workload: dict[Key, list[TargetTrials]] = {}
         for (_, legacy_key), trials in self._trials.items():
             if legacy_key is None:
-                self._findings += shadowed(trials.contests.values())
+                self._findings += shadowed(trials.by_target.values())
             else:
-                by_workload.setdefault(legacy_key, []).extend(trials.contests.values())
-        for contests in by_workload.values():
-            self._findings += shadowed(contests)
+                by_workload.setdefault(legacy_key, []).extend(trials.by_target.values())
+        for rivals in by_workload.values():
+            self._findings += shadowed(rivals)
         return sorted(self._findings, key=lambda finding: finding.line or 0)
 
     def _add_trial(self, record: Record, traits: Traits, found: list[Finding]) -> None:
         # A key is slow to hash, and this way hashes it once.
         trials = self._trials.setdefault((record.key, record.legacy_key), self._unused)
         if trials is self._unused:
-            self._unused = _Trials(None, {}, {})
+            self._unused = _KeyTrials(None, {}, {})
             if traits.hashed:
                 found += renamed_instructions(record)
             else:
@@ -106,15 +106,15 @@ class _Linter:
                 self._check_config(record, workload, found)
         if cost == 0:
             found.append(_ZERO_COST)
-        contest = trials.contests.get(target)
-        is_best = contest is None or cost < contest.best[0]
+        earlier = trials.by_target.get(target)
+        is_best = earlier is None or cost < earlier.best[0]
         if is_best and (impossible := impossible_cost(record, self._registry, workload)):
             found.append(impossible)
-        if contest:
-            contest.enter(cost, record.line)
+        if earlier:
+            earlier.enter(cost, record.line)
         elif is_read:
             tables = ("",) if traits.ignores_target else parse_target(target).tables
-            trials.contests[target] = Contest(tables, (cost, record.line), [])
+            trials.by_target[target] = TargetTrials(tables, (cost, record.line), [])
 
     def _check_config(self, record: Record, workload: Workload, found: list[Finding]) -> None:
         config = workload.config_finding(record.config)

@@ -10,7 +10,7 @@ from tophub_server.core.registry import DEFAULT_RELEASE, Registry
 
 
 def remarks_on(entry: Entry, registry: Registry) -> tuple[Finding, ...]:
-    """They are kept with the entry, so they can be worked out before anybody asks."""
+    """Gives what any lookup says of a record. The entry keeps it, so it can be worked out early."""
     if entry.remarks is None:
         record = entry.record
         workload = Workload(record.key, registry, DEFAULT_RELEASE)

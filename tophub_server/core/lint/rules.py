@@ -78,7 +78,7 @@ class Workload:
 
     @property
     def multiply_adds(self) -> int:
-        """Of the operator's definition; 0 if that is not known."""
+        """The multiply-adds of the operator's definition, or 0 if that is not known."""
         if self._multiply_adds is None:
             template, fields = self.reading.template, self.reading.fields
             self._multiply_adds = (
@@ -116,7 +116,7 @@ class Workload:
         return Finding("stale_signature", "error", message, None, fields)
 
     def stale(self, record: Record) -> Finding | None:
-        """For a well-formed key in the release's format."""
+        """Reports a well-formed key in the release's format that the release does not ask for."""
         registry, release, key = self.registry, self.release, self.key
         target_keys = parse_target(record.target).keys
         if release.reads_format_01:

@@ -8,13 +8,13 @@ from tophub_server.core.findings import Finding
 
 
 @dataclass(slots=True, eq=False)
-class Contest:
+class TargetTrials:
     """The trials of one key on one target."""
 
     tables: tuple[str, ...]
-    """The tables of TVM's that these trials compete in."""
+    """TVM's lookup tables in which these trials compete."""
     best: tuple[float, int]
-    """Cost and line: of equal costs, TVM keeps the first."""
+    """The cost and line of the best trial. Of equal costs, TVM keeps the first."""
     losers: list[int]
 
     def enter(self, cost: float, line: int) -> None:
@@ -25,18 +25,18 @@ class Contest:
             self.losers.append(line)
 
 
-def shadowed(rivals: Collection[Contest]) -> list[Finding]:
-    """The records that never win, among the contests of one key."""
+def shadowed(rivals: Collection[TargetTrials]) -> list[Finding]:
+    """Reports the records that never win, given the trials of one key on each target."""
     if len(rivals) == 1 and not next(iter(rivals)).losers:
         return []
-    winners: dict[str, Contest] = {}
-    for contest in sorted(rivals, key=attrgetter("best"), reverse=True):
-        winners.update(dict.fromkeys(contest.tables, contest))
+    winners: dict[str, TargetTrials] = {}
+    for trials in sorted(rivals, key=attrgetter("best"), reverse=True):
+        winners.update(dict.fromkeys(trials.tables, trials))
     winning = set(winners.values())
     findings = []
-    for contest in rivals:
-        winner = contest if contest in winning else winners[contest.tables[0]]
-        lines = contest.losers if winner is contest else [*contest.losers, contest.best[1]]
+    for trials in rivals:
+        winner = trials if trials in winning else winners[trials.tables[0]]
+        lines = trials.losers if winner is trials else [*trials.losers, trials.best[1]]
         if lines:
             message = f"line {winner.best[1]} always wins over it; an upload keeps only the best"
             findings += [Finding("shadowed", "info", message, line) for line in lines]

@@ -46,7 +46,7 @@ class Surroundings:
         self._ranked = self._rank()
 
     def findings(self) -> list[Finding]:
-        """The likeliest cause first."""
+        """Explains the miss, with the likeliest cause first."""
         nearby = self._other_hashes() or [*self._siblings(), *self._near_misses()]
         return [*self._about_this_operator(), *nearby]
 
@@ -57,7 +57,7 @@ class Surroundings:
         return [*sorted(same, key=self._preference), *ranked][:count]
 
     def tuned_nearby(self) -> list[Located]:
-        """For a described hash: the device's best record of each like function, nearest first."""
+        """The device's best record of each function that is like the asked one, nearest first."""
         query, outline = self._query, _outline(self._asked)
         best: dict[Key, tuple[float, float, Located]] = {}
         for found in self._others if query.described else ():
@@ -118,7 +118,7 @@ class Surroundings:
             yield Finding(
                 "other_target",
                 "warning",
-                f"{first.place} holds this operator, but only for targets that share no model "
+                f"{first.place} holds this operator, but only for targets that share no device "
                 f"and no key with yours: {targets}. Check the target, or tune for it.",
                 first.entry.record.line,
                 (FieldDifference("target", first.entry.target.text, asked.text),),
@@ -126,11 +126,11 @@ class Surroundings:
         elsewhere = [found for found in reachable if self._query.refuses(found.entry.target)]
         if elsewhere:
             first = min(elsewhere, key=self._preference)
-            models = _some(found.entry.target.model for found in elsewhere)
+            devices = _some(found.entry.target.model for found in elsewhere)
             yield Finding(
                 "other_model",
                 "warning",
-                f"This operator was tuned on {models} ({first.place}), and you asked for "
+                f"This operator was tuned on {devices} ({first.place}), and you asked for "
                 f"{asked.model} alone.",
                 first.entry.record.line,
                 (FieldDifference("model", first.entry.target.model, asked.model),),
@@ -157,8 +157,8 @@ class Surroundings:
                     "sibling_template",
                     "info",
                     f"{found.place} holds this operator under {signature.template}. Relay asks "
-                    "every template that implements an operator, so this miss alone is not a "
-                    "fallback.",
+                    "every template that implements an operator, and falls back only if all of "
+                    "them miss.",
                     found.entry.record.line,
                     (FieldDifference("template", signature.template, self._asked.template),),
                 )

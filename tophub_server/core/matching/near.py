@@ -42,7 +42,7 @@ def extends(stored: Signature, asked: Signature) -> bool:
 
 
 class Distances:
-    """From one asked signature. Each takes a time that follows the stored signature alone."""
+    """Measures distances from the asked signature, in a time that follows the stored one alone."""
 
     def __init__(self, asked: Signature) -> None:
         self._asked, self._fields = asked, dict(asked.fields)
@@ -82,7 +82,7 @@ class Distances:
         )
 
     def _causes_of_absences(self, stored: Collection[str]) -> dict[str, float]:
-        """Of the fields that were asked, and that the stored signature lacks."""
+        """Weighs the fields that were asked, and that the stored signature lacks."""
         if self._by_position:
             shared = sum(name in self._fields for name in stored)
             return {"further": _OTHER * (len(self._fields) - shared)}

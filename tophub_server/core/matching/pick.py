@@ -36,10 +36,10 @@ class Query:
     same_model: bool = False
     tvm_version: str | None = None
     skip_lines: tuple[int, ...] = ()
-    """Records that the asker has tried, and cannot load."""
+    """The lines of the records that the asker has tried, and cannot load."""
     prefer: Prefer = "tvm"
     skip_schedules: tuple[int, ...] = ()
-    """The same, in a form that holds in later versions too."""
+    """The schedules to skip, which unlike lines stay the same in later versions."""
 
     @property
     def is_by_device(self) -> bool:
@@ -90,7 +90,7 @@ class Located(NamedTuple):
 
 
 Objection = Callable[[Located, Query], str | None]
-"""Says why a record must not be served for a query, if so."""
+"""A function that says why a record must not be served for a query, or gives `None`."""
 
 
 @value_class
@@ -111,7 +111,7 @@ def matches(stored: Target, asked: Target) -> bool:
 
 
 def in_tvms_order(entries: Sequence[Entry], target: Target) -> Iterator[tuple[Entry, Match]]:
-    """Valid records of one key, TVM's choice first: by model, then by each target key in turn."""
+    """Orders one key's valid records as TVM does: by `-model`, then by each target key in turn."""
     left = sorted(entries, key=_COST) if len(entries) > 1 else entries
     if target.model != UNKNOWN_MODEL:
         yield from ((entry, "model") for entry in left if entry.target.model == target.model)
@@ -122,7 +122,7 @@ def in_tvms_order(entries: Sequence[Entry], target: Target) -> Iterator[tuple[En
 
 
 def find(query: Query, layers: Sequence[Layer], registry: Registry, objection: Objection) -> Answer:
-    """The first record to which nothing is objected. A miss is left unexplained."""
+    """Finds the first record to which nothing is objected. A miss is left unexplained."""
     findings: list[Finding] = []
     for layer, candidates in _in_order_of_preference(query, layers):
         for entry, match in in_tvms_order(candidates, query.target):

@@ -63,7 +63,7 @@ class Convolution:
     out_dtype: str
     transposed: bool = False
     layout: str = ""
-    """Of data and output; channels first unless given. Blocked axes, as in NCHWc, follow these."""
+    """The layout of data and output, by default channels first. Blocked axes follow these."""
     kernel_order: str = ""
     """The kernel's layout, if it is not the usual one for `layout`."""
 
@@ -75,7 +75,7 @@ class Convolution:
 
     @classmethod
     def of(cls, signature: Signature, layouts: Layouts | None = None) -> "Convolution":
-        """Without its template's `layouts`, it has the signature's layout and the usual kernel."""
+        """Reads a signature. Without its template's `layouts`, the kernel has the usual one."""
         return cls.from_fields(dict(signature.fields), layouts, signature.family != Conv.name)
 
     @classmethod
@@ -164,7 +164,7 @@ class Convolution:
 
 
 class Conv(Family):
-    """Extents: `batch`, `in_channels` (of a group), `out_channels`, `out_h`, `kernel_w`, …"""
+    """Convolutions. Their extents are `batch`, `in_channels` (of a group), `out_h`, and so on."""
 
     name = "conv"
     operands = ("data", "kernel")
@@ -237,7 +237,7 @@ class Conv(Family):
     def channels(
         self, layouts: Layouts, groups: int, channels: int, inputs: int, outputs: int
     ) -> Extents | None:
-        """`None` unless the data's `channels` agree with the kernel's I and O axes."""
+        """Gives the channels, or `None` unless the data's agree with the kernel's I and O axes."""
         if layouts.grouping == "depthwise":
             # The kernel is (channels, multiplier) or (channels × multiplier, 1).
             agree = outputs == channels or (inputs == 1 and outputs % channels == 0)
@@ -250,7 +250,7 @@ class Conv(Family):
         return Convolution.from_fields(fields, layouts, self.transposed) if is_known else None
 
     def multiply_adds(self, layouts: Layouts, fields: Fields, extents: Extents) -> int | None:
-        """Read straight from the shapes, since lint asks it of every key."""
+        """Counts straight from the shapes, since lint asks this of every key."""
         data, kernel = fields["data"][1], fields["kernel"][1]
         if extents and not self.transposed:
             positions = prod(filter(None, map(extents.get, _POSITIONS)))
@@ -304,7 +304,7 @@ class Conv(Family):
 
 
 def read_per_axis(name: str, value: Any, rank: int) -> Shape:
-    """One of `PER_AXIS`, written out for every axis, and `padding` for both sides."""
+    """Writes out a field of `PER_AXIS` for every axis, and `padding` for both sides."""
     count = 2 * rank if name == "padding" else rank
     if type(value) is int:
         return (value,) * count
@@ -321,13 +321,13 @@ def read_per_axis(name: str, value: Any, rank: int) -> Shape:
 
 @lru_cache(maxsize=256)
 def _window(rank: int, strides: Any, padding: Any, third: str, value: Any) -> Fields:
-    """Cached, since nearly all convolutions slide in one of a few ways."""
+    """The result is cached, since nearly all convolutions slide in one of a few ways."""
     written = {"strides": strides, "padding": padding, third: value}
     return {name: read_per_axis(name, each, rank) for name, each in written.items()}
 
 
 def _rank_of(strides: Any) -> int:
-    """For a template that takes any number of spatial axes."""
+    """Tells the number of spatial axes from the strides, for a template that takes any."""
     if type(strides) is not tuple or not strides:
         raise Unreadable("strides", strides, "an integer for each axis")
     return len(strides)

@@ -94,11 +94,11 @@ class Family:
         return {}
 
     def operator(self, layouts: Layouts, fields: Fields) -> Operator | None:
-        """`None` if an operand is symbolic, or arranged in a way that only the template knows."""
+        """Makes the operator, or `None` if an operand is symbolic or in a private layout."""
         return None
 
     def multiply_adds(self, layouts: Layouts, fields: Fields, extents: Extents) -> int | None:
-        """How many the definition has, given its `extents`; `None` if the key does not show it."""
+        """Counts the definition's multiply-adds, or gives `None` if the key does not show them."""
         operator = self.operator(layouts, fields)
         return prod(operator.output_shape) * operator.terms if operator else None
 
@@ -118,7 +118,7 @@ def is_shape(value: Any) -> bool:
 
 
 def is_static(*shapes: tuple[Any, ...]) -> bool:
-    """False if an extent is symbolic. Raises `Impossible` if one is empty or vast."""
+    """Whether no extent is symbolic. Raises `Impossible` if one is empty or vast."""
     every = known = sum(shapes, ())
     try:
         sum(every)

@@ -145,7 +145,7 @@ class BatchMatmul(_Matmul):
 
 
 def _batched_shape(fields: Fields) -> Shape | None:
-    """`None` if the operands are not batches of matrices."""
+    """The shape of the product, or `None` if the operands are not batches of matrices."""
     are_batches = len(fields["data"][1]) == len(fields["weight"][1]) == 3
     return MatrixProduct.from_fields(fields).output_shape if are_batches else None
 

@@ -49,7 +49,7 @@ class Signature(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
 
     @property
     def is_opaque(self) -> bool:
-        """Nothing is known of what it computes."""
+        """Whether nothing is known of what the operator computes."""
         return self.family in ("other", "unknown")
 
     def to_json(self) -> dict[str, Any]:

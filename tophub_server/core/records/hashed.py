@@ -13,7 +13,7 @@ from tophub_server.core.records.keys import Key, is_tensor
 from tophub_server.core.records.traits import traits_of
 
 FUNCTION = "prim_func"
-"""Heads the description of a function of which only the arguments are known."""
+"""This word heads the description of a function of which only the arguments are known."""
 INSTRUCTIONS = "instructions"
 """The knob that lists the kinds of instruction in a trace."""
 
@@ -52,7 +52,7 @@ def explain(
     stored: Sequence[Record],
     asked_tvm: str | None = None,
 ) -> list[Finding]:
-    """Why a workload misses, from the stored records of its likeness. None of them is a hit."""
+    """Says why a hash misses, from the stored records that differ from it in the hash alone."""
     has_same_shapes = _same_shapes(asked_key, asked_described)
     twins = [record for record in stored if record.key != asked_key and has_same_shapes(record)]
     if not twins:
@@ -128,5 +128,5 @@ def _name(key: Key) -> object:
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """`(0, 27)` for `0.27.0.post1`."""
+    """Reads a version such as `0.27.0.post1` as its release, `(0, 27)`."""
     return tuple(int(number) for number in re.findall(r"[0-9]{1,6}", version)[:2])

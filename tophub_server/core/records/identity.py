@@ -18,7 +18,7 @@ def signature_hash(signature: Signature) -> int:
 
 
 def key_hash(record: Record) -> int:
-    """Format 0.1 is another spelling, even of a key that converts to the same."""
+    """Hashes the key as it is spelled. Format 0.1 is another spelling, even of the same key."""
     return fingerprint(record.key, int(record.legacy_key is not None))
 
 

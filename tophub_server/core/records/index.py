@@ -26,7 +26,7 @@ class Entry:
     signature: Signature
     target: Target
     remarks: tuple[Finding, ...] | None = field(default=None, init=False, compare=False, repr=False)
-    """What a lookup says of it whoever asks, once that has been worked out."""
+    """What any lookup says of the record, once that has been worked out."""
     _schedule: int | None = field(default=None, init=False, compare=False, repr=False)
 
     @classmethod
@@ -56,7 +56,7 @@ class Summary(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False
     key: int
     config: int
     cost: float | None
-    """`None` for a failed trial."""
+    """The cost is `None` for a failed trial."""
     template: str
     target: str
 
@@ -97,7 +97,7 @@ class Staged(NamedTuple):
 
     @classmethod
     def of(cls, record: Record, registry: Registry, signature: Signature | None = None) -> "Staged":
-        """`signature` is that of the record's key, if the caller has it."""
+        """Derives all from a record. A caller that has the key's `signature` gives it."""
         entry = Entry(
             record, signature or registry.signature(record.key), parse_target(record.target)
         )
@@ -112,7 +112,7 @@ class Staged(NamedTuple):
 class Index(Protocol):
     @property
     def signatures(self) -> Mapping[Key, Signature]:
-        """Those of its keys that need not be read again."""
+        """The signatures that are already known, by key."""
 
     def with_signature(self, signature: Signature) -> Sequence[Entry]:
         """Every record of this operator, in line order."""

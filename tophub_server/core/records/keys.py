@@ -18,7 +18,7 @@ Key = tuple[Any, ...]
 
 Scalar = int | float | str | bool | None
 UsualArgument = Scalar | tuple[Scalar | tuple[Scalar, ...], ...]
-"""Nested no deeper than a tensor. JSON of this form decodes straight into a key."""
+"""An argument nested no deeper than a tensor. JSON of this form decodes straight into a key."""
 
 MAX_DEPTH = 32
 MAX_WORKLOAD_CHARS = 65_536
@@ -32,7 +32,7 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\u200b\u2060\ufeff", "")
 )
 _MAY_NOT_BE_PLAIN = re.compile(rb"e[],+0-9]|\.0")
-"""In JSON: the end of `true` or `false`, an exponent, or a whole float."""
+"""Finds, in JSON, the end of `true` or `false`, an exponent, or a whole float."""
 _SHOWN = re.compile(r"\(\s*[\w.-]+\s*[,)]")
 _SHOWN_TOKEN = re.compile(r"(?P<dtype>\w+)\[(?P<shape>[^][()]*)\]|[(),]|[^(),\s]+(?: +[^(),\s]+)*")
 _SHOWN_WORDS = {"absent": None, "None": None, '""': "", "True": True, "False": False}
@@ -68,7 +68,7 @@ def checked_text(text: str) -> str:
 
 
 def as_typed(pasted: str) -> str:
-    """Without the no-break spaces and curly quotes that forums and chats put into a text."""
+    """Undoes the no-break spaces and curly quotes that forums and chats put into a text."""
     return pasted if pasted.isascii() else pasted.translate(_TYPOGRAPHY)
 
 
@@ -86,7 +86,7 @@ def parse_workload(workload: Any) -> Key:
 
 
 def decode_workload(text: bytes) -> Key:
-    """`parse_workload` of a JSON value. The limit is on the workload, however it is indented."""
+    """Reads a workload from JSON. The limit is on the workload, however it is indented."""
     if len(text) > 2 * MAX_WORKLOAD_CHARS:
         raise TooLarge(_TOO_LONG)
     try:
@@ -105,7 +105,7 @@ def decode_workload(text: bytes) -> Key:
 
 
 def _usual_key(text: bytes) -> Key | None:
-    """The fast way. Only an escape can spell the characters that `freeze` refuses."""
+    """Decodes a plain key quickly. Only an escape can spell a character that `freeze` refuses."""
     if not text.startswith(b'["') or b"\\" in text or len(text) > MAX_WORKLOAD_CHARS:
         return None
     try:
@@ -130,7 +130,7 @@ def _parse_text(text: str) -> Any:
 
 
 def _parse_shown(text: str) -> list[Any]:
-    """`(dense_pack.x86, float32[1, 8], float32[4, 8], absent, float32)`"""
+    """Reads a key as we show it: `(dense_pack.x86, float32[1, 8], float32[4, 8], absent)`."""
     open_tuples: list[list[Any]] = [[]]
     for token in _SHOWN_TOKEN.finditer(text):
         if not open_tuples:

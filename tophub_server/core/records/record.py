@@ -65,9 +65,9 @@ class Config:
 @value_class
 class Record:
     target: str
-    """As written in the log."""
+    """The target as the log writes it."""
     key: Key
-    """For a format 0.1 line, its workload in format 0.2's spelling."""
+    """The key. A format 0.1 line has its workload here in format 0.2's spelling."""
     config: Config
     """Ansor's steps and MetaSchedule's trace are held as knobs too, so that diffs name them."""
     costs: tuple[float, ...]
@@ -100,12 +100,12 @@ class Record:
 
     @property
     def cost(self) -> float:
-        """Mean seconds; infinite for a failed trial."""
+        """The mean time in seconds, which is infinite for a failed trial."""
         return math.inf if self.failed else mean_cost(self.costs)
 
     @property
     def digest(self) -> bytes:
-        """Identifies the stored line in every version that holds it."""
+        """The hash that identifies the stored line in every version that holds it."""
         return line_digest(self.text)
 
 

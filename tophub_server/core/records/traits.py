@@ -18,7 +18,7 @@ class Traits:
     numbers_errors: bool = True
     """A failed trial has the number of its error."""
     is_mendable: bool = False
-    """Its keys are hashed, but the rest of a record can be rewritten for another release."""
+    """The format's keys are hashed, but the rest of a record can be rewritten for a release."""
     comment_marks: tuple[bytes, ...] = ()
     """TVM's loader skips the lines that start so."""
     takes_any_line_ending: bool = False
@@ -26,7 +26,7 @@ class Traits:
     tuning: str = ""
     """Python that tunes `mod` with `params` for `target`, in `trials` trials, into `tuned.log`."""
     context: str = ""
-    """What applies a log to a build, given the log's path. Without it, `tuning` is plain advice."""
+    """The call that applies a log to a build. Without one, `tuning` is plain advice."""
     renamed_instructions: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each old name of a trace's instruction: the new name, and the release that brought it."""
 
@@ -40,11 +40,11 @@ TEMPLATE_TRAITS = Traits(
     'callbacks=[autotvm.callback.log_to_file("tuned.log")])',
     context="autotvm.apply_history_best",
 )
-"""Of records whose keys name a template of the registry."""
+"""The traits of records whose keys name a template of the registry."""
 
 DECLARED: dict[str, Traits] = {}
 
 
 def traits_of(name: object) -> Traits:
-    """By the name of a format, or by the first element of a key."""
+    """Finds traits by the name of a format, or by the first element of a key."""
     return DECLARED.get(name, TEMPLATE_TRAITS) if isinstance(name, str) else TEMPLATE_TRAITS

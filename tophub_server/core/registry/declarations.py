@@ -38,16 +38,16 @@ class Revision:
     fixed: Fields = field(default_factory=dict)
     """Arguments for which a build always passes the same value."""
     alternative: bool = False
-    """It is asked for beside the others, and does not end the revision before it."""
+    """Whether this key is asked for beside the others, and does not end the one before it."""
     rare: str | None = None
-    """Set if only some builds ask: which."""
+    """Which builds ask for this key, if only some do."""
     device: str | None = None
-    """Set if only targets with this key ask."""
+    """The key that a target must have to ask so, if only some targets do."""
     when: Condition | None = None
 
     @cached_property
     def is_plain(self) -> bool:
-        """Every build asks so, with each field's own value, under the newest name."""
+        """Whether every build asks so, with each field's own value, under the newest name."""
         return not (self.name or self.fixed or self.rare or self.device or self.when)
 
     def covers(self, release: Release) -> bool:
@@ -89,9 +89,9 @@ class KnobForm:
     since: Release = OLDEST_RELEASE
     until: Release | None = None
     when: Condition | None = None
-    """Set if only some shapes need it."""
+    """A test of the shapes that need the knob, if only some do."""
     optional: bool = False
-    """Whether it is needed depends on something that the key does not show."""
+    """Whether the need for the knob depends on something that the key does not show."""
 
     def covers(self, release: Release) -> bool:
         return self.since <= release and (self.until is None or release < self.until)
@@ -104,33 +104,33 @@ class KnownFault:
     cause: str
     remedy: str
     is_met: Callable[[Fields, Config | None], bool] = field(repr=False)
-    """By an operator with this config, or with any config if there is none."""
+    """Whether an operator meets the fault with this config, or with any if none is given."""
     since: Release
-    """No release that has AutoTVM has mended one."""
+    """The first release with the fault. No release that has AutoTVM has mended one."""
 
 
 @dataclass(frozen=True)
 class Template:
     name: str
-    """The newest name."""
+    """The template's newest name."""
     family: str
     revisions: tuple[Revision, ...]
     knobs: tuple[KnobForm, ...] = ()
     since: Release = Release(0, 7)  # noqa: RUF009 - a tuple
-    """The first release that has it under format 0.2."""
+    """The first release that has the template under format 0.2."""
     until: Release | None = None
-    """The first release without it."""
+    """The first release without the template."""
     layout: str = ""
     """The data's axes where the key does not name them, such as `NCHW`."""
     kernel_layout: str = ""
-    """Empty if the kernel arrives transformed, so that its shape proves nothing."""
+    """The kernel's axes, or nothing if it arrives transformed, so that its shape is no proof."""
     grouping: Grouping = "none"
     """How `groups` follows from the shapes where the key does not give it."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What a key means that lacks one of these arguments."""
     faults: tuple[KnownFault, ...] = ()
     replaceable: bool = False
-    """Release 0.1.0 lacked it, so a user's revisions of it are a whole declaration."""
+    """Whether a user's revisions replace the whole declaration, as release 0.1.0 had none."""
 
     @cached_property
     def operator_family(self) -> Family:
@@ -151,7 +151,7 @@ class Template:
 
     @cached_property
     def own_arguments(self) -> tuple[str, ...]:
-        """Those that its family lacks."""
+        """The arguments that the template's family lacks."""
         shared = (*self.operator_family.operands, *self.operator_family.defaults)
         return tuple(name for name in self.arguments if name not in shared)
 
@@ -181,7 +181,7 @@ class Template:
         return self.operator_family.extents(self.layouts, fields)
 
     def multiply_adds(self, fields: Fields, extents: Extents) -> int:
-        """Of the definition of an operator that can exist; 0 if the key does not show it."""
+        """Counts the multiply-adds of a possible operator, or 0 if the key does not show them."""
         try:
             return self.operator_family.multiply_adds(self.layouts, fields, extents) or 0
         except Impossible:

@@ -50,7 +50,7 @@ class Ancestor:
 
     template: str
     arguments: str
-    """Of the format 0.2 key."""
+    """The arguments of the format 0.2 key."""
     operator: str
     backend: str
     template_key: str = "direct"
@@ -150,7 +150,7 @@ def task_arguments(workload: Key) -> list[Any]:
 
 
 def unflatten(value: Any) -> Any:
-    """`(1, 3, "float32")` as a TENSOR; anything else as it is."""
+    """Turns `(1, 3, "float32")` into a TENSOR, and leaves anything else as it is."""
     if type(value) is tuple and len(value) > 1 and type(value[-1]) is str:
         shape = value[:-1]
         if all(type(extent) is int for extent in shape):

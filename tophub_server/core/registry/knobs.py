@@ -21,7 +21,7 @@ _Verdict = TypeVar("_Verdict")
 
 class Fit(NamedTuple):
     faults: list[str]
-    """TVM raises an exception on each of these."""
+    """The faults of the config on which TVM raises an exception."""
     misfits: list[str]
     """Splits that do not multiply to their axis. TVM never checks that, and uses them."""
 
@@ -50,7 +50,7 @@ class Needs:
         self._judged = remembering(self._judge)
 
     def fit(self, config: Config, extents: Mapping[str, int]) -> Fit | None:
-        """`None` if the config fits in every way."""
+        """Says how a config does not fit, or gives `None` if it fits in every way."""
         judged = dict(self._judged(config))
         faults, misfits = [], []
         for name, form in self._forms.items():
@@ -67,7 +67,7 @@ class Needs:
         return Fit(faults, misfits) if faults or misfits else None
 
     def _judge(self, knob: Knob) -> tuple[str, tuple[str | None, int | None]]:
-        """By name: what is wrong with it, or else the product of a split."""
+        """Gives a knob's name with what is wrong with it, or else with the product of its split."""
         name, kind, value = knob
         if name not in self._forms:
             return name, (None, None)
@@ -88,7 +88,7 @@ def fault_of(knob: Knob, form: KnobForm) -> str | None:
 
 
 def _leaves_no_rest(form: KnobForm, product: int, extent: int) -> bool:
-    """For a split whose first factor is -1, which stands for whatever is left of the axis."""
+    """Whether a split fits its axis if its first factor is -1, which stands for what is left."""
     return product < 0 and (-product <= extent if form.ragged else extent % product == 0)
 
 

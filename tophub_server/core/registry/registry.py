@@ -20,7 +20,7 @@ from tophub_server.core.registry.repairs import Repair, candidate_repairs
 from tophub_server.core.registry.user import read_declarations
 
 RULES_VERSION = 2
-"""Raise it when this package's code, not its declarations, gives any key another signature."""
+"""Raise this when the package's code, not its declarations, gives any key another signature."""
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class Reading:
     fields: Fields
     template: Template | None = None
     arguments: dict[str, Any] | None = None
-    """By name, as the key spells them; `None` if the key cannot be read."""
+    """The arguments by name, as the key spells them, or `None` if it cannot be read."""
     flaw: str | None = None
     repair: Repair | None = None
 
@@ -63,7 +63,7 @@ class Registry:
 
     @cached_property
     def stamp(self) -> str:
-        """Changes whenever a key's signature, or a finding about a record, could."""
+        """A hash that changes whenever a key's signature, or a finding about a record, could."""
         text = ascii(
             (
                 RULES_VERSION,
@@ -153,7 +153,7 @@ class Registry:
         return None
 
     def operation_count(self, signature: Signature) -> int | None:
-        """Two for each multiply-add of the operator's definition; `None` if that is not known."""
+        """Counts two operations for each multiply-add, or gives `None` if those are not known."""
         if signature.is_opaque or self.operator_fault(signature):
             return None
         template, fields = self.templates[signature.template], dict(signature.fields)

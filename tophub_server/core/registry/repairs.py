@@ -15,9 +15,9 @@ class Repair(NamedTuple):
     position: int
     """Where, in the repaired key, the mended argument is."""
     was: Any
-    """How that argument stood."""
+    """The mended argument as it stood before."""
     slip: str
-    """Completes a sentence that starts with the argument's name."""
+    """The slip, in words that complete a sentence which starts with the argument's name."""
 
 
 def candidate_repairs(key: Key) -> Iterator[Repair]:

@@ -4,7 +4,7 @@ from tophub_server.core.targets.parsing import (
     MAX_TARGET_CHARS,
     UNKNOWN_MODEL,
     Target,
-    checked_model,
+    checked_device,
     parse_asked_target,
     parse_target,
 )
@@ -13,7 +13,7 @@ __all__ = [
     "MAX_TARGET_CHARS",
     "UNKNOWN_MODEL",
     "Target",
-    "checked_model",
+    "checked_device",
     "parse_asked_target",
     "parse_target",
 ]

@@ -26,9 +26,9 @@ _GPU_FAMILIES = {
     "metal": "apple",
     **dict.fromkeys(CUDA_KINDS, "nvidia"),
 }
-"""By a target's key or kind."""
+"""The family of a GPU, by a target's key or kind."""
 _IMPLIED_FEATURES = re.compile(r"[+-](neon|fp-armv8|vfp.*|thumb2|sse2?)")
-"""They are part of the architecture, or show in its vectors."""
+"""These features are part of the architecture, or show in its vectors."""
 _VTA_BUILD = re.compile(r"\d+x\d+_i\d+w\d+a\d+(_\d+){4}$")
 _DEFAULT_VTA_BUILD = "1x16_i8w8a32_15_15_18_17"
 
@@ -38,22 +38,22 @@ class Device:
     """Costs are compared within one device, and never between two."""
 
     kind: str
-    """TVM's kind of target, since a board's CPU and GPU have the same model."""
+    """TVM's kind of target, since a board's CPU and GPU have the same `-model`."""
     traits: tuple[str, ...]
-    """Its model if the target names one, or else all that the target says of the hardware."""
+    """The target's `-model` if it has one, or else all that it says of the hardware."""
     cores: int | None
     name: str = field(compare=False)
-    """For lists and messages, such as `rk3399`, `znver3, 8 cores` or `aarch64-android`."""
+    """The name in lists and messages, such as `rk3399`, `znver3, 8 cores` or `aarch64-android`."""
 
 
 def device_of(target: Target) -> Device:
-    """The same for every spelling of a target, its tag among them."""
+    """Gives the same device for every spelling of a target, its tag among them."""
     return _device_of(target.text)
 
 
 @lru_cache(maxsize=4096)
 def _device_of(text: str) -> Device:
-    """Cached by text, since targets are equal whatever their host, which names an Apple GPU."""
+    """The cache goes by text, since equal targets may differ in host, which names an Apple GPU."""
     target = parse_target(text)
     cpu = cpu_of(target)
     traits: tuple[str, ...]
@@ -73,7 +73,7 @@ def _device_of(text: str) -> Device:
 def fit(stored: Target, asked: Target) -> Fit:
     """How a record that was tuned for `stored` suits `asked`.
 
-    It is `own` exactly when the two are one device. So a model or a core count that only one of
+    It is `own` exactly when the two are one device. So a `-model` or a core count that only one of
     them names makes it `alike` at best. On a GPU, the caller must still check the launch limits.
     """
     if device_of(stored) == device_of(asked):
@@ -95,7 +95,7 @@ def remoteness(stored: Target, asked: Target) -> tuple[int, ...]:
 
 
 def _generation(target: Target) -> int:
-    """75 for NVIDIA's sm_75; 0 if it is not known."""
+    """The generation of an NVIDIA GPU, such as 75 for sm_75, or 0 if it is not known."""
     limits = known_limits(target)
     named = re.match(r"sm_(\d{2,3})", (limits and limits.arch) or target.options.get("arch", ""))
     return int(named[1]) if named else 0

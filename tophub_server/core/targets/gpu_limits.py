@@ -17,7 +17,7 @@ from tophub_server.core.targets.tags import HALF_THE_REGISTERS
 KIB = 1024
 CUDA_KINDS = ("cuda", "nvptx")
 _USUAL_REGISTERS = 64
-"""What a thread of the largest block has on a desktop GPU."""
+"""The registers that a thread of the largest block has on a desktop GPU."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class GpuLimits:
     name: str
     threads: int = 1024
     shared_bytes: int = 48 * KIB
-    """Statically allocated, as the templates' is."""
+    """The limit on static shared memory, which is the kind that templates use."""
     registers: int | None = None
     block: Extents = (1024, 1024, 1024)
     grid: Extents = (2**31 - 1,) * 3
@@ -37,7 +37,7 @@ class GpuLimits:
     """Static and dynamic shared memory together, where that may be more."""
 
 
-_NVIDIA_MODELS = {
+_NVIDIA_GPUS = {
     "sm_37": "k80",
     "sm_52": "titanx m40 m60 980 980ti",
     "sm_53": "jetson-nano tx1",
@@ -55,7 +55,7 @@ _NVIDIA_MODELS = {
 }
 # From each of these architectures on, up to the next. An unknown GPU gets the most.
 _DYNAMIC_KIB = {0: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
-_AMD_MODELS = ("gfx803", "gfx900", "gfx906", "gfx908", "gfx90a", "v1000")
+_AMD_GPUS = ("gfx803", "gfx900", "gfx906", "gfx908", "gfx90a", "v1000")
 _BRANDS = re.compile(r"nvidia|geforce|tesla|jetson|agx|[gr]tx|[^a-z0-9]")
 _ARCH = re.compile(r"sm_\d{2,3}")
 
@@ -76,23 +76,23 @@ def nvidia(name: str, arch: str | None) -> GpuLimits:
     return replace(limits, with_dynamic_bytes=dynamic)
 
 
-def plain_model(model: str) -> str:
-    """One spelling for `tx2`, `jetson-tx2` and `Jetson_TX2`."""
-    return _BRANDS.sub("", model.lower())
+def plain_model(device: str) -> str:
+    """Gives one spelling of a device's name for `tx2`, `jetson-tx2` and `Jetson_TX2`."""
+    return _BRANDS.sub("", device.lower())
 
 
 _KNOWN_GPUS: dict[str, GpuLimits] = {
     **{
-        plain_model(model): nvidia(model, arch)
-        for arch, models in _NVIDIA_MODELS.items()
-        for model in models.split()
+        plain_model(name): nvidia(name, arch)
+        for arch, names in _NVIDIA_GPUS.items()
+        for name in names.split()
     },
-    **{model: GpuLimits(model, shared_bytes=64 * KIB) for model in _AMD_MODELS},
+    **{name: GpuLimits(name, shared_bytes=64 * KIB) for name in _AMD_GPUS},
 }
 
 
 def known_limits(target: Target) -> GpuLimits | None:
-    """The table's entry for a target's model, tag or processor."""
+    """The table's entry for a target's `-model`, tag or processor."""
     names = (target.model, target.options.get("tag", ""), target.options.get("mcpu", ""))
     return next(filter(None, (_KNOWN_GPUS.get(plain_model(name)) for name in names)), None)
 

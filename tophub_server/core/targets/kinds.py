@@ -8,7 +8,7 @@ class Kind:
     keys: tuple[str, ...]
     """The keys that a target has unless it gives `-keys`."""
     options: str = ""
-    """Its own options, separated by spaces."""
+    """The options that only this kind has, separated by spaces."""
     defaults: dict[str, str] = field(default_factory=dict)
     """Values that TVM fills in and prints, so that writing them changes nothing."""
 

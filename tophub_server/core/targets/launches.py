@@ -10,7 +10,7 @@ from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Config
 
 Extents = tuple[int, int, int]
-"""x, y, z."""
+"""The extents along x, y and z."""
 
 DIRECT = "conv2d_nchw.cuda"
 DEPTHWISE = "depthwise_conv2d_nchw.cuda"
@@ -29,7 +29,7 @@ class Launch:
     block: Extents
     shared_bytes: int
     registers: int | None = None
-    """For each thread."""
+    """The registers of each thread."""
     dynamic_bytes: int = 0
     """The part of `shared_bytes` that the launch asks for, which has a limit of its own."""
 
@@ -57,7 +57,7 @@ class _Tile(NamedTuple):
 
 
 def planned_launch(signature: Signature, config: Config) -> Launch | None:
-    """The launch that a config decides, or `None` for a template that is not modelled.
+    """The launch that a config decides, or `None` for a template whose launch is not known.
 
     Grid and block are exact. Shared memory is exact if the tiles divide their axes and no block
     straddles two groups, and otherwise a lower bound. So are the registers: one for each sum that

@@ -29,7 +29,7 @@ UNKNOWN_MODEL = "unknown"
 _OLD_SPELLINGS = {"target": "mtriple"}
 _OPTION = re.compile(r"[\w.-]+")
 _QUOTING, _WORD = re.compile(r"""['"\\]"""), re.compile(r"[^ \t\r\n]+")
-_MODEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")
+_DEVICE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +42,12 @@ class Target:
     keys: tuple[str, ...] = field(compare=False)
     model: str = field(compare=False)
     options: Mapping[str, str] = field(compare=False)
-    """Under today's names, in the order written; lists are joined by commas."""
+    """The options under today's names, in the order written. Lists are joined by commas."""
     spelling: str = field(compare=False)
     """The options as written, whatever their order and spacing."""
     text: str = field(compare=False)
     tables: tuple[str, ...] = field(compare=False)
-    """Those of TVM's in which its records compete: one for its model, and one for each key."""
+    """TVM's lookup tables in which its records compete: one for `-model`, and one for each key."""
 
     @property
     def package(self) -> str | None:
@@ -58,7 +58,7 @@ class Target:
 
     @property
     def retired(self) -> dict[str, tuple[int, int]]:
-        """Its retired options, each with the first release that refuses it."""
+        """The target's retired options, each with the first release that refuses it."""
         return {name: RETIRED_OPTIONS[name] for name in self.options if name in RETIRED_OPTIONS}
 
     @property
@@ -71,7 +71,7 @@ class Target:
 
     @property
     def device(self) -> str:
-        """A short name for lists: the model, or else the most telling option."""
+        """A short name for lists: `-model`, or else the most telling option."""
         if self.model != UNKNOWN_MODEL:
             return self.model
         names = (self.options.get(name) for name in ("tag", "mcpu", "arch", "device"))
@@ -86,7 +86,7 @@ class Target:
         return _render(self.kind, {name: v for name, v in options.items() if v is not None})
 
     def loadable(self) -> str:
-        """Its text, or if TVM 0.19 would abort on that, the text without retired options."""
+        """The target's text, without retired options if TVM 0.19 would abort on them."""
         return self.edited(dict.fromkeys(self.retired)) if self.retired else self.text
 
 
@@ -151,12 +151,12 @@ def parse_asked_target(text: str) -> Target:
     return target
 
 
-def checked_model(model: str) -> str:
-    if not _MODEL.fullmatch(model):
+def checked_device(name: str) -> str:
+    if not _DEVICE_NAME.fullmatch(name):
         raise BadInput(
-            f"{model[:100]!r} is no model name: use up to 100 letters, digits and _ . + -"
+            f"{name[:100]!r} is no device name: use up to 100 letters, digits and _ . + -"
         )
-    return model
+    return name
 
 
 def _split(text: str) -> tuple[str, list[tuple[str, str]]]:

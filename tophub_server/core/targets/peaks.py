@@ -26,7 +26,7 @@ _VTA_HERTZ = 1e9
 
 @lru_cache(maxsize=1024)
 def peak_rate(target: Target, template: str, dtype: str) -> float | None:
-    """Multiply-adds of the operator's definition a second; `None` for unknown hardware."""
+    """The most multiply-adds that a device does in a second, or `None` for an unknown one."""
     width = re.search(r"\d{1,2}", dtype)
     bits = max(1, int(width[0])) if width else 32
     saving = _WINOGRAD_SAVING if "winograd" in template else 1

@@ -87,7 +87,7 @@ _ARM_BOARDS = {
     "thunderx": "thunderx aarch64-linux-gnu +neon,+crc,+lse thunderxt88",
     "ultra96": "ultra96 aarch64-linux-gnu +neon",
 }
-"""The model, triple, features and, for some, the processor."""
+"""Each board's `-model`, triple, features and, for some, processor."""
 
 _C5_CORES = {"": 1, "x": 2, "2x": 4, "4x": 8, "9x": 18, "12x": 24, "18x": 36, "24x": 48}
 _HEXAGON_VTCM_KIB = {65: 256, 66: 256, 68: 4096, 69: 8192, 73: 8192, 75: 8192}
@@ -178,7 +178,7 @@ _BY_PREFIX = {
     "aws/cpu/": "llvm",
     "raspberry-pi/": "llvm -mtriple=aarch64-linux-gnu",
 }
-"""For the tags of a later TVM, or a user's own."""
+"""The targets of tags that are not listed, such as a later TVM's or a user's own."""
 
 
 def tagged_target(tag: str) -> str | None:

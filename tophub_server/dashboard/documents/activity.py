@@ -15,14 +15,14 @@ Item = TypeVar("Item")
 def _paged(
     load: Callable[[int, int], tuple[Sequence[Item], int]], page_number: int
 ) -> tuple[Sequence[Item], Page]:
-    """`load` takes a limit and an offset, and gives the items with their total."""
+    """Loads a page. `load` takes a limit and an offset, and gives the items with their total."""
     listed, total = load(PAGE_SIZE, (page_number - 1) * PAGE_SIZE)
     page = Page.of(total, page_number)
     return _paged(load, page.number) if page.number < page_number else (listed, page)
 
 
 def miss_list(service: Service, state: State | None, page_number: int) -> dict[str, Any]:
-    """Without a state, the entries that are open or being tuned."""
+    """Lists the misses in a state, by default those that are open or being tuned."""
     service.catalog.refresh()
     states: tuple[State, ...] = (state,) if state else ("open", "tuning")
     listed, page = _paged(partial(service.misses.page, states=states), page_number)
@@ -31,7 +31,7 @@ def miss_list(service: Service, state: State | None, page_number: int) -> dict[s
 
 
 def miss_details(service: Service, name: str) -> dict[str, Any]:
-    """The entry, and today's answer to the very question that it counts."""
+    """Gives a miss, and today's answer to the very question that it counts."""
     service.catalog.refresh()
     listed, result = service.misses.explain(name)
     return {"miss": _named(service, listed.to_json()), "result": result.to_json()}
@@ -49,7 +49,7 @@ def job_list(service: Service, page_number: int) -> dict[str, Any]:
 
 
 def job_details(service: Service, job_id: str, page_number: int) -> dict[str, Any]:
-    """Its progress, and a page of its verdicts with the correct ones last."""
+    """Gives a job's progress, and a page of its verdicts with the correct ones last."""
     report = service.validations.report(service.queue.find(job_id)).to_json()
     rank = {"unsupported": 1, "correct": 2}
     verdicts = sorted(report["verdicts"], key=lambda verdict: rank.get(verdict["verdict"], 0))
@@ -70,7 +70,7 @@ def tuning_list(service: Service, page_number: int) -> dict[str, Any]:
 
 
 def tuning_details(service: Service, job_id: str, page_number: int) -> dict[str, Any]:
-    """Its progress, and a page of its kernels, those that took the most time first."""
+    """Gives a job's progress, and a page of its kernels, the slowest first."""
     report = _with_totals(service.tunings.report(service.queue.find(job_id, "tuning")).to_json())
     kernels = sorted(report["kernels"], key=lambda k: -(k["before_s"] or 0) * k["calls"])
     page = Page.of(len(kernels), page_number)
@@ -79,7 +79,7 @@ def tuning_details(service: Service, job_id: str, page_number: int) -> dict[str,
 
 
 def _with_totals(report: dict[str, Any]) -> dict[str, Any]:
-    """Over the kernels that were timed before and after. A loser leaves its kernel as it was."""
+    """Adds up the kernels that were timed before and after. A loser leaves its kernel as it was."""
     timed = [each for each in report["kernels"] if each["before_s"] and each["after_s"]]
     return report | {
         "before_s": sum(k["before_s"] * k["calls"] for k in timed),

@@ -27,9 +27,9 @@ _WORKLOAD = re.compile(r"""[\[(]\s*["']|\(\w+(?:\.\w+)*, """)
 class Paste:
     text: str = ""
     target: str = ""
-    """For a bare workload; a build's output names its own."""
+    """The target of a bare workload. A build's output names its own."""
     package: str = ""
-    """`package[@version]`; if empty, what TVM would load for each target."""
+    """The `package[@version]` to search, or if empty what TVM would load for each target."""
 
 
 def read_paste(paste: Paste) -> BuildLog:
@@ -55,7 +55,7 @@ def condensed(_: Service, paste: Paste) -> Paste:
 
 
 def audit_paste(service: Service, paste: Paste, page_number: int | None) -> dict[str, Any]:
-    """Without a page number, every result. Misses are not counted, since no build is asking."""
+    """Gives a page of the audit, or all of it. Misses are not counted, since no build is asking."""
     log = read_paste(paste)
     if len(log.fallbacks) > (limit := service.settings.max_batch):
         raise TooLarge(f"this names more than {limit:,} workloads; give it to `tophub audit`")

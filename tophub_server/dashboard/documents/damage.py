@@ -14,19 +14,19 @@ from tophub_server.store.versions import Version
 
 BROKEN_SHOWN = 5
 _BREAKAGES = ("retired_option", "malformed_signature")
-"""The graver first: one such target stops TVM from loading the whole log."""
+"""The codes of breakages, the graver first: one retired option stops TVM from loading a log."""
 
 
 class Damage(NamedTuple):
     broken: list[tuple[Finding, Change]]
-    """The gravest few."""
+    """The gravest few breakages, each with its change."""
     broken_count: int
     loses: int
-    """Lost keys that the last release with AutoTVM asked for."""
+    """How many lost keys the last release with AutoTVM asked for."""
     gains: int
-    """Respelled keys that it finds now, and did not before."""
+    """How many respelled keys that release finds now, and did not before."""
     repairs: int
-    """Those of them whose old spelling an earlier release asked for, and has lost."""
+    """How many of the gains had an old spelling that an earlier release asked for, and has lost."""
 
 
 def suspects(changes: Iterable[Change]) -> list[Change]:

@@ -20,7 +20,7 @@ class Derived(Generic[Value]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, records: int, make: Callable[[], Value]) -> Value | None:
-        """`None` until a value that takes many records has been made, in the background."""
+        """Gives the value, or `None` while one of many records is made in the background."""
         if records <= SHORT_READ_RECORDS:
             return self._cache.obtain(key, make)
         with self._lock:

@@ -59,7 +59,7 @@ class Review:
 
     @classmethod
     def of(cls, library: Library, package: str, old: str, new: str, only: Filter) -> "Review":
-        """Without `new`, the newest that has a version before it; without `old`, that one."""
+        """By default compares the newest version that has a predecessor with that one."""
         catalog, resolve = library.service.catalog.refresh(), library.service.drafts.resolve
         history = catalog.history(package)
         if new or not history:
@@ -103,7 +103,7 @@ class Review:
         }
 
     def entries(self) -> Iterator[list[dict[str, Any]]]:
-        """All of them, a batch at a time."""
+        """Describes all the changes, a batch at a time."""
         return map(self._described, batches(_in_reading_order(self.changes)))
 
     def _filtered(self, changes: list[Change]) -> list[Change]:
@@ -122,7 +122,7 @@ class Review:
         return [change for change in changes if key(change.latest) in wanted]
 
     def _damage(self) -> dict[str, Any]:
-        """Whatever the filter and the page."""
+        """Says what the whole diff breaks and repairs, whatever the filter and the page."""
         old, new, suspects = self.old, self.new, damage.suspects(self._comparison.changes)
         found = self._library.damages.get(
             (old.content, new.content),
@@ -149,7 +149,7 @@ class Review:
         return str(self.new.number)
 
     def _draft(self) -> dict[str, Any] | None:
-        """What a reviewer must know before promoting it."""
+        """Says what a reviewer must know before promoting the draft."""
         if not isinstance(self.new.number, DraftName):
             return None
         service, changes = self._service, self._comparison.changes
@@ -213,7 +213,7 @@ def _tally(comparison: Comparison) -> dict[str, int]:
 
 
 def _in_reading_order(changes: Sequence[Change]) -> Iterator[Change]:
-    """Lost, slower from the worst, as fast as before, faster from the best, added."""
+    """Orders changes: lost, slower from the worst, as fast, faster from the best, added."""
     yield from (change for change in changes if change.lost)
     kept, by_ratio = [change for change in changes if not change.lost], attrgetter("ratio")
     yield from sorted([c for c in kept if (c.ratio or 1) > 1], key=by_ratio, reverse=True)
@@ -223,7 +223,7 @@ def _in_reading_order(changes: Sequence[Change]) -> Iterator[Change]:
 
 
 def _points(changes: Sequence[Change]) -> list[dict[str, float]]:
-    """Old and new cost, few enough to draw."""
+    """Gives the old and new cost of a few changes, enough to draw them all."""
     plotted: list[Any] = [change for change in changes if change.ratio and change.ratio < inf]
     if not plotted:
         return []

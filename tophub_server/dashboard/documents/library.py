@@ -76,7 +76,7 @@ class Library:
         )
 
     def survey(self, version: Version) -> Survey | None:
-        """`None` while a large version is being read."""
+        """Gives a version's survey, or `None` while a large version is being read."""
         content = version.content
 
         def make() -> Survey:

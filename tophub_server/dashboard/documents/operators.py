@@ -28,7 +28,7 @@ class Group(NamedTuple):
     """The records of one template or function for one target."""
 
     key: Hashable
-    """What `Operators.key` gives for each of them."""
+    """What `Operators.key` gives for each record of the group."""
     template: str
     family: str
     target: str
@@ -54,7 +54,7 @@ class Operators:
         return function or self._of_template(entry.signature.template)
 
     def key(self, *versions: Version) -> Callable[[Summary], tuple[Any, ...]]:
-        """Equal for the records of one group."""
+        """Gives a function whose value is equal for the records of one group."""
         if any(map(has_programs, versions)):
             return attrgetter("template", "target", "signature")
         return attrgetter("template", "target")
@@ -94,7 +94,7 @@ class Operators:
         return Operator(template, declared.family if declared else undeclared)
 
     def _functions_of(self, version: Version) -> dict[int, Operator]:
-        """By the hash of their signature."""
+        """Describes a version's functions, by the hash of their signature."""
 
         def read() -> dict[int, Operator]:
             with self._service.database.reading() as connection:
@@ -124,7 +124,7 @@ def device_name(target: str) -> str:
 
 
 def counts_by(groups: list[Group], by: str) -> dict[str, int]:
-    """Records for each value of one of `Group`'s fields, the most first."""
+    """Counts the records for each value of one of `Group`'s fields, the most first."""
     counts: Counter[str] = Counter()
     for group in groups:
         counts[getattr(group, by)] += group.records

@@ -15,7 +15,7 @@ class Page:
     pages: int
     size: int
     total: int
-    """Items on all pages."""
+    """The number of items on all pages."""
 
     @classmethod
     def of(cls, total: int, number: int, size: int = PAGE_SIZE) -> "Page":

@@ -50,7 +50,7 @@ def record_summary(library: Library, version: Version, entry: Entry) -> dict[str
 def record_details(
     library: Library, package: str, number: str, line: int, page_number: int
 ) -> dict[str, Any]:
-    """`page_number` pages through the versions."""
+    """Describes a record, with a page of the versions that hold its operator."""
     service = library.service
     versions = service.catalog.refresh().history(package)[::-1]
     version = service.drafts.resolve(package, number)
@@ -109,7 +109,7 @@ def _trials(
 
 
 def _best(library: Library, version: Version, rivals: Iterable[Summary]) -> dict[str, Any]:
-    """The cheapest that is served; if none is, the cheapest, marked."""
+    """Picks the cheapest record that is served, or if none is, the cheapest with a mark."""
     barred = library.service.eligibility.unpublishable(str(version))
     measured = (rival for rival in rivals if rival.cost is not None)
     best = min(measured, key=lambda rival: (rival in barred, rival.cost), default=None)

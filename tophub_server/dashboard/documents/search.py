@@ -25,7 +25,7 @@ KEYS = ("missed", "dead", "withdrawn")
 
 @dataclass(frozen=True)
 class Search:
-    """An empty field lets every record through."""
+    """The fields of a search. An empty one lets every record through."""
 
     package: str = ""
     version: str = ""

@@ -11,7 +11,7 @@ _DTYPE = re.compile(r"\b(?:u?int|b?float)[0-9]+(?=\[)")
 
 
 def patterns(text: str) -> list[re.Pattern[str]]:
-    """One for each shape. It matches consecutive extents in `Facts.shapes`."""
+    """Gives a pattern for each shape in a text, to match consecutive extents in `Facts.shapes`."""
     if len(text) > MAX_CHARS:
         raise BadInput(f"a search for shapes has at most {MAX_CHARS} characters")
     shapes = [re.findall(_EXTENT, shape) for shape in _SHAPE.findall(text)]
@@ -27,5 +27,5 @@ def patterns(text: str) -> list[re.Pattern[str]]:
 
 
 def dtypes(text: str) -> set[str]:
-    """Those that are written as in `float32[1, 64]`."""
+    """Finds the dtypes that a text writes as in `float32[1, 64]`."""
     return set(_DTYPE.findall(text))

@@ -21,11 +21,11 @@ class Facts(NamedTuple):
     """Each shape as `,1,64,56,56,`, with spaces between them."""
     dtypes: frozenset[str]
     found_by: tuple[Release, ...] | None
-    """`None` for a failed trial, and for a key that is a hash."""
+    """The releases that find the record, or `None` for a failed trial or a key that is a hash."""
 
     @property
     def is_missed(self) -> bool:
-        """By the last release that has AutoTVM."""
+        """Whether the last release that has AutoTVM misses the record."""
         return self.found_by is not None and DEFAULT_RELEASE not in self.found_by
 
     @property
@@ -51,7 +51,7 @@ class Totals(NamedTuple):
     dtypes: frozenset[str]
 
     def reach(self, withdrawn: Iterable[tuple[Release, ...] | None] = ()) -> list[Reach]:
-        """`withdrawn` gives the releases that would find each record that is not served."""
+        """Counts what each release finds, less `withdrawn`: the finders of unserved records."""
         finders = self.finders - Counter(each for each in withdrawn if each is not None)
         parsed = list(map(parse_target, self.targets))
         runs: list[Reach] = []
@@ -123,7 +123,7 @@ def shown_signature(record: Record, registry: Registry) -> Signature:
 
 
 def spans(releases: Sequence[Release] | None) -> list[str] | None:
-    """`["0.4–0.6", "0.8"]`."""
+    """Writes releases as ranges, such as `["0.4–0.6", "0.8"]`."""
     if releases is None:
         return None
     runs: list[list[Release]] = []

@@ -44,7 +44,7 @@ class _NestedConfig(_Config):
 
 
 class _NestedLine(_Line):
-    """Any line: a knob's value may be a list of lists."""
+    """The general form of a line, in which a knob's value may be a list of lists."""
 
     config: _NestedConfig
 
@@ -78,7 +78,7 @@ def decode(text: bytes, line: int) -> Record:
 
 
 def decode_usual(text: bytes, line: int) -> Record | None:
-    """The fast way, for a short line whose knobs are flat lists. `None` leaves it to `decode`."""
+    """Quickly reads a short line whose knobs are flat lists. `None` leaves it to `decode`."""
     if len(text) > _USUAL_LINE_BYTES:
         return None
     try:
@@ -169,7 +169,7 @@ def _record(parsed: _Line, knobs: tuple[Knob, ...], text: bytes, line: int) -> R
 
 @lru_cache(maxsize=1024)
 def _task(task: bytes) -> tuple[str, Key, bytes]:
-    """Cached, since a tuning log repeats each task for all its trials."""
+    """The result is cached, since a tuning log repeats each task for all its trials."""
     if len(task) > MAX_WORKLOAD_CHARS:
         raise TooLarge(f"the task is longer than {MAX_WORKLOAD_CHARS:,} bytes")
     try:

@@ -38,7 +38,7 @@ from tophub_server.vta.faults import explain
 
 MAX_NEARBY = 4
 MAX_ARGUMENTS = 64
-"""Of a template that is declared. The longest of TVM's own has a dozen."""
+"""A key of a declared template may have this many arguments. TVM's own have up to a dozen."""
 UNMEASURED_COST = 1e9
 """TVM needs a cost. This one is its mark for "no measurement", and loses to any real one."""
 
@@ -50,7 +50,7 @@ class Result:
     searched: list[str]
     verdicts: Sequence[Verdict] = ()
     suggestion: tuple[Record, str] | None = None
-    """With how it was chosen."""
+    """The suggested record, with how it was chosen."""
     nearby: Sequence[Located] = ()
     """Records that the asker may adapt to its function."""
     futility: str | None = None
@@ -101,7 +101,7 @@ def make_query(
     prefer: Prefer = "tvm",
     signatures: Mapping[Key, Signature] | None = None,
 ) -> Query:
-    """`signatures` are those that are at hand."""
+    """Reads a query. `signatures` are those of keys that need not be read again."""
     asked = hashed.as_key(workload, format)
     parsed = parse_asked_target(target)
     key = upgrade_workload(asked, parsed)
@@ -198,7 +198,7 @@ class Answerer:
     def _about_record(self, query: Query, found: Located, fit: Fit | None) -> Iterator[Finding]:
         record = found.entry.record
         yield from remarks_on(found.entry, self.registry)
-        yield from _other_model(query, found)
+        yield from _other_device(query, found)
         if fit == "foreign":
             yield _foreign_device(query, found)
         if record.cost == 0:
@@ -255,7 +255,7 @@ class Answerer:
 
 
 def _release(query: Query) -> Release:
-    """The asker's TVM, if it is one that has AutoTVM."""
+    """The asker's TVM release if it has AutoTVM, or else the default release."""
     try:
         return parse_release(query.tvm_version or "")
     except BadInput:
@@ -289,7 +289,7 @@ def _foreign_device(query: Query, found: Located) -> Finding:
 
 
 def _borrowed(query: Query, nearest: Sequence[Located]) -> Suggestion | None:
-    """For any template: the config of the same operator with or without a bias."""
+    """Suggests the config of the same operator with or without a bias, for any template."""
     asked = dict(query.signature.fields) | {"bias": None}
     for found in nearest:
         stored = dict(found.entry.signature.fields) | {"bias": None}
@@ -299,7 +299,7 @@ def _borrowed(query: Query, nearest: Sequence[Located]) -> Suggestion | None:
     return None
 
 
-def _other_model(query: Query, found: Located) -> Iterator[Finding]:
+def _other_device(query: Query, found: Located) -> Iterator[Finding]:
     record, stored, asked = found.entry.record, found.entry.target, query.target
     if stored.model == UNKNOWN_MODEL:
         yield from _other_processor(stored, asked, record.line)
@@ -319,7 +319,7 @@ def _other_model(query: Query, found: Located) -> Iterator[Finding]:
 
 
 def _other_processor(stored: Target, asked: Target, line: int) -> Iterator[Finding]:
-    """Most records name no model, but may name a processor."""
+    """Most records name no device, but may name a processor."""
     tuned_for, asked_for = stored.options.get("mcpu"), asked.options.get("mcpu")
     if tuned_for and tuned_for != asked_for and (asked_for or asked.model != UNKNOWN_MODEL):
         message = f"This record was tuned for -mcpu={tuned_for}, and you asked for {asked.device}."

@@ -44,7 +44,7 @@ _NOT_LISTED = Finding(
 
 class Scope(NamedTuple):
     packages: tuple[str, ...] = ()
-    """Each `package` or `package@version`. None: what TVM would load, then the fallbacks."""
+    """Each is `package` or `package@version`. With none: what TVM would load, and the fallbacks."""
     suggest: bool = False
     same_model: bool = False
     prefer: Prefer = "tvm"
@@ -96,7 +96,7 @@ class _Sources(NamedTuple):
     """What a scope names just now."""
 
     held: list[tuple[str, str, Content]]
-    """With its package and version."""
+    """The package, version and content of each source."""
     formats: list[Format]
     findings: list[Finding]
 
@@ -242,7 +242,7 @@ class Lookups:
         return Outcome(json, result.answer.status, source.partition("@")[0], wanted, size)
 
     def _versions(self, scope: Scope, default: str | None) -> list[Version]:
-        """`default` is the package that TVM would load."""
+        """Gives the versions to search. `default` is the package that TVM would load."""
         catalog = self._catalog
         if len(scope.packages) > MAX_LAYERS:
             raise TooLarge(f"a lookup takes at most {MAX_LAYERS} packages")

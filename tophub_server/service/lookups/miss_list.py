@@ -83,7 +83,7 @@ class MissList:
     def page(
         self, limit: int, offset: int = 0, states: Sequence[State] = ("open",)
     ) -> tuple[list[Listed], int]:
-        """With the total."""
+        """Gives a page of the misses in these states, and how many there are."""
         return list(self.listed(limit, offset, states)), self.total(states)
 
     def listed(self, limit: int, offset: int, states: Sequence[State]) -> Iterator[Listed]:
@@ -118,7 +118,7 @@ class MissList:
             ]
 
     def set_state(self, name: str, state: State, reason: str) -> None:
-        """`name` is the entry's id."""
+        """Sets the state of the entry whose id is `name`."""
         if state == "given_up" and not reason.strip():
             raise BadInput("say why it is given up")
         miss_id, reason = self._find(name).id, checked_message(reason)
@@ -131,7 +131,7 @@ class MissList:
         return self._ask_again([miss])[0], self._lookups.result(*_question(miss))[1]
 
     def keep_function(self, text: bytes, by: str) -> None:
-        """The server checks its form alone. Whoever runs it works out its hash again."""
+        """Stores a function, checking only its form. Whoever runs it works out its hash again."""
         name, line = meta_schedule.checked_workload(text)
         with self._database.writing() as connection:
             misses.keep_function(connection, name, line, by, self._capacity)

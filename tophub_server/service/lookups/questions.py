@@ -56,6 +56,6 @@ def question(
 
 
 def _id_of(identity: tuple[object, ...]) -> int:
-    """It is stored and shown, so it has to stay as the first release worked it out."""
+    """Gives a miss's id. Ids are stored and shown, so they stay as the first release had them."""
     digest = blake2b(ascii(plain(identity)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

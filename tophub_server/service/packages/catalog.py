@@ -34,9 +34,9 @@ class Catalog:
         self._packages: dict[str, dict[Number | DraftName, Version]] = {}
         self._drafts: dict[tuple[str, str], Draft] = {}
         self.tokens: dict[str, tokens.Token] = {}
-        """Those in force, by hash."""
+        """The tokens in force, by hash."""
         self.generation = -1
-        """Rises whenever an answer may have changed."""
+        """This number rises whenever an answer may have changed."""
 
     def refresh(self) -> "Catalog":
         """Take in what other processes have committed. Lookups do not wait for that."""
@@ -71,22 +71,22 @@ class Catalog:
         self._packages = dict(sorted((self._packages | in_order).items()))
 
     def packages(self, even_drafted: bool = False) -> list[str]:
-        """With `even_drafted`, also those that have drafts and no version yet."""
+        """Lists the packages, with `even_drafted` also those that have only drafts."""
         drafted = {package for package, _ in self._drafts} if even_drafted else None
         return sorted(drafted.union(self._packages)) if drafted else list(self._packages)
 
     def history(self, package: str) -> list[Version]:
-        """As `versions`, but empty for a package that has drafts alone."""
+        """Lists a package's versions, and none for a package that has only drafts."""
         return (
             [] if package not in self._packages and self.drafts(package) else self.versions(package)
         )
 
     def versions(self, package: str) -> list[Version]:
-        """Oldest first."""
+        """Lists a package's versions, oldest first."""
         return list(self._of(package).values())
 
     def newest(self, package: str) -> Version | None:
-        """The newest that is not yanked."""
+        """The package's newest version that is not yanked."""
         held = reversed(self._packages.get(package, {}).values())
         return next((version for version in held if version.yank_reason is None), None)
 

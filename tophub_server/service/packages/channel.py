@@ -66,14 +66,14 @@ class Channel:
         )
 
     def for_release(self, version: Version, release: Release) -> ChannelFile:
-        """Has each record in every spelling that the release may ask for, unless withdrawn."""
+        """Gives a version's served records, in each spelling that the release may ask for."""
         check_migratable(traits_of(version.content.format))
         return self._file(version.package, release, self._served(version), None)
 
     def with_team(
         self, package: str, version: Version | None, team: Version, release: Release
     ) -> ChannelFile:
-        """Has the team's records for the targets that load `package`, then the package's own."""
+        """Gives a package's channel with a team's records for the targets that load it."""
         for each in filter(None, (version, team)):
             if (traits := traits_of(each.content.format)).hashed:
                 raise BadInput(f"{each} holds {traits.title} records, which TVM never downloads")

@@ -33,7 +33,7 @@ class Downloads:
         return rechunked(chain.from_iterable(zip(lines, repeat(b"\n"))))
 
     def withdrawn_lines(self, version: Version) -> frozenset[int]:
-        """Of the records that lookups and the channel pass over."""
+        """The lines of the records that lookups and the channel pass over."""
         barred = self._eligibility.unpublishable(str(version))
 
         def find() -> frozenset[int]:
@@ -44,7 +44,7 @@ class Downloads:
         return self._withdrawn.obtain((version.content, barred), find) if barred else frozenset()
 
     def withdrawn(self, version: Version) -> dict[int, Entry]:
-        """Those records, by line."""
+        """The records that lookups and the channel pass over, by line."""
         lines = self.withdrawn_lines(version)
         return self._indexes.at(version.content, lines) if lines else {}
 

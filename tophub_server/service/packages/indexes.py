@@ -44,7 +44,7 @@ class Indexes:
         return self._in_memory.get(content)
 
     def weight(self, content: Content) -> int:
-        """About what it would take in memory."""
+        """About how many bytes a version's index would take in memory."""
         with self._database.reading() as connection:
             return contents.size_of(connection, content) + content.records * _ENTRY_BYTES
 

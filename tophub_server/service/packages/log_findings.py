@@ -14,7 +14,7 @@ def lint_log(
     release: Release,
     obstacles: Callable[[LogFormat], list[Finding]],
 ) -> tuple[int, list[Finding]]:
-    """How many records it has, and the findings. Records are not kept.
+    """Gives a log's number of records, and its findings. Records are not kept.
 
     `obstacles` gives what stops TVM from loading the log, once its format is known.
     """

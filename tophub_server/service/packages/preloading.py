@@ -18,7 +18,7 @@ class Preloader:
         self._registry = registry
         self._seen = self._done = -1
         self._loaded: dict[Content, int] = {}
-        """Each with its weight."""
+        """The versions that are loaded, each with its weight."""
 
     def when_quiet(self) -> None:
         """Waits for a call at which nothing has changed since the last, as uploads come in runs."""
@@ -27,7 +27,7 @@ class Preloader:
             self.load()
 
     def load(self) -> None:
-        """The latest first, in up to a third of the cache."""
+        """Loads the packages that changed last, into up to a third of the cache."""
         generation, room, wanted = self._catalog.generation, CACHE_BYTES // 3, {}
         for version in sorted(self._catalog.matching("*"), key=lambda v: -v.created)[:_PACKAGES]:
             if (content := version.content).records <= IN_MEMORY_RECORDS:

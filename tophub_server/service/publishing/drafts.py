@@ -28,7 +28,7 @@ from tophub_server.store.versions import Content, Overlay, Version
 
 MAX_LOGS = 10_000
 MAX_DRAFTS = 1000
-"""For one package."""
+"""One package may have this many drafts."""
 
 
 class Added(NamedTuple):
@@ -92,7 +92,7 @@ class Drafts:
                     new.connection,
                     package,
                     name,
-                    new.keep(received, upload.model, selection.tvm_version, drafted=True),
+                    new.keep(received, upload.device, selection.tvm_version, drafted=True),
                     format=selection.format,
                     by=upload.publisher,
                     message=upload.message.strip(),
@@ -109,7 +109,7 @@ class Drafts:
         return self._previews.obtain(key, lambda: self._preview(draft, newest))
 
     def promote(self, draft: Draft, by: str, message: str, force: bool) -> Published:
-        """Logs that arrive meanwhile stay in the draft."""
+        """Publishes a draft as one version. Logs that arrive meanwhile stay in the draft."""
         upload = Upload(draft.package, by, message.strip() or draft.message, force=force)
         with ExitStack() as files:
             newest = self._catalog.newest(draft.package)
@@ -178,7 +178,7 @@ class Drafts:
         return Preview(version, merge.findings.findings(), len(placed))
 
     def _superseded(self, candidates: Candidates, package: str, name: str) -> list[Bar]:
-        """In the newest version, and in what the draft holds already."""
+        """Finds the measurements that the candidates replace, in the newest version and draft."""
         screening = self._uploads.screening
         found = screening.superseded(candidates, self._catalog.newest(package))
         with suppress(NotFound):
@@ -210,5 +210,5 @@ def _source(draft: Draft) -> str:
 
 
 def _without_lines(findings: Sequence[Finding]) -> list[Finding]:
-    """Their lines are those of logs that the reader of a draft does not have at hand."""
+    """Drops line numbers, which refer to logs that the reader of a draft does not have."""
     return [replace(finding, line=None) for finding in findings]

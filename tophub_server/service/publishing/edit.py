@@ -19,14 +19,14 @@ from tophub_server.formats import FORMATS
 from tophub_server.service import checks
 from tophub_server.service.eligibility import Barred
 from tophub_server.service.publishing.merge import slot
-from tophub_server.service.publishing.runners_up import Contest, contest_of
+from tophub_server.service.publishing.runners_up import OperatorOnDevice, operator_on_device
 from tophub_server.service.publishing.transaction import Publication, Published
 from tophub_server.store import chains, contents
 from tophub_server.store.versions import Version
 
 
 def operator_of(entry: Entry, registry: Registry) -> str:
-    """In a few words, such as `dense.x86 float32[1, 512] float32[10, 512] on znver3`."""
+    """Names an operator briefly, such as `dense.x86 float32[1, 512] float32[10, 512] on znver3`."""
     described = entry.record.described_key
     signature = registry.signature(described) if described else entry.signature
     tensors = [show_value(value) for _, value in signature.fields if is_tensor(value)]
@@ -44,7 +44,7 @@ class Edit:
         self,
         operators: Iterable[Entry],
         withdrawn: Barred,
-        runners_up: Mapping[Contest, Sequence[Record]],
+        runners_up: Mapping[OperatorOnDevice, Sequence[Record]],
         barred: Barred,
     ) -> list[Entry]:
         """Gives the records of these operators that are `withdrawn`, and replaces each."""
@@ -58,7 +58,7 @@ class Edit:
         ]
         for entry in entries:
             line = entry.record.line
-            heir = self._heir(entry, runners_up.get(contest_of(entry), ()), barred)
+            heir = self._heir(entry, runners_up.get(operator_on_device(entry), ()), barred)
             outcome = "No other usable trial is kept, so lookups of it now miss on that device."
             self._changes[line] = None
             if slot(Summary.of(entry)) in filled or (heir and slot(heir.summary) in filled):
@@ -74,7 +74,7 @@ class Edit:
         return entries
 
     def put_back(self, entries: Sequence[Entry], barred: Barred) -> None:
-        """Each returns if it beats what its key has now: to its old line, if that is free."""
+        """Puts back each record that beats what its key has now, on its old line if free."""
         content, connection = self._parent.content, self._new.connection
         held = self._held({signature_hash(entry.signature) for entry in entries})
         incumbents = {slot(s): s for s in sorted(held, key=lambda s: -(s.cost or 0)) if s.cost}
@@ -116,7 +116,7 @@ class Edit:
         return contents.summaries_of(self._new.connection, self._parent.content, signatures)
 
     def _heir(self, entry: Entry, runners_up: Sequence[Record], barred: Barred) -> Staged | None:
-        """The cheapest that answers for the record's target, spelled as the record is."""
+        """Picks the cheapest runner-up for the record's target, spelled as the record is."""
         for record in runners_up:
             if record.format == entry.record.format and matches(
                 parse_target(record.target), entry.target

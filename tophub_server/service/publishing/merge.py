@@ -30,13 +30,13 @@ class Merge:
         self.content = content
         self.changes = 0
         self.findings = FindingList()
-        """About the records that were placed."""
+        """The findings about the records that were placed."""
         self._barred, self._has_parent = barred, bool(parent_sha256)
         self._digest = hashlib.sha256(parent_sha256.encode())
 
     @property
     def sha256(self) -> str:
-        """Of the parent's hash and the changes; without a parent, of the version's lines."""
+        """Hashes the parent's hash and the changes, or without a parent the version's lines."""
         return self._digest.hexdigest()
 
     def place(

@@ -32,7 +32,7 @@ class TempList(AbstractContextManager["TempList"]):
         self._end, self._has_read = 0, True
 
     def add(self, item: bytes) -> int:
-        """Returns where `get` finds it."""
+        """Appends an item, and returns where `get` finds it."""
         place = self._end
         if self._has_read:  # A seek empties the file's buffer.
             self._file.seek(place)
@@ -83,8 +83,8 @@ class Received:
     def chunks(self) -> Iterator[bytes]:
         return map(decompressed, self.compressed)
 
-    def as_logs(self, model: str | None) -> "Logs":
-        return Logs(self.compressed, [(sys.maxsize, model)], self.size)
+    def as_logs(self, device: str | None) -> "Logs":
+        return Logs(self.compressed, [(sys.maxsize, device)], self.size)
 
 
 @dataclass
@@ -93,23 +93,23 @@ class Logs:
 
     compressed: TempList
     parts: list[tuple[int, str | None]] = field(default_factory=list)
-    """For each, how many chunks it has, and the device of its records that name none."""
+    """For each log, how many chunks it has, and the device of its records that name none."""
     size: int = 0
 
-    def add(self, chunks: Iterable[bytes], model: str | None, size: int) -> None:
-        self.parts.append((len(list(map(self.compressed.add, chunks))), model))
+    def add(self, chunks: Iterable[bytes], device: str | None, size: int) -> None:
+        self.parts.append((len(list(map(self.compressed.add, chunks))), device))
         self.size += size
 
     def __iter__(self) -> Iterator[tuple[Iterator[bytes], str | None]]:
-        """Each must be read to its end before the next."""
+        """Each log must be read to its end before the next."""
         chunks = map(decompressed, self.compressed)
-        return ((islice(chunks, count), model) for count, model in self.parts)
+        return ((islice(chunks, count), device) for count, device in self.parts)
 
 
 def pack(
     records: Sequence[Record], findings: Sequence[Finding], registry: Registry, read: Signatures
 ) -> bytes:
-    """It uses up the signatures that lint has `read`."""
+    """Encodes records and their findings, using up the signatures that lint has `read`."""
     staged = (Staged.of(record, registry, read.pop(record.line, None)) for record in records)
     return msgspec.msgpack.encode((list(staged), msgspec.json.encode(findings)))
 

@@ -19,7 +19,7 @@ from tophub_server.formats.log import Reader
 from tophub_server.service.eligibility import Barred
 from tophub_server.service.processes import Processes
 from tophub_server.service.publishing.receive import Logs, TempList
-from tophub_server.service.publishing.select import with_model
+from tophub_server.service.publishing.select import with_device
 from tophub_server.store import logs
 from tophub_server.store.database import Database
 from tophub_server.store.versions import Version
@@ -27,12 +27,12 @@ from tophub_server.store.versions import Version
 KEPT = 16
 """How many runners-up of one operator are tried, cheapest first."""
 
-Contest = tuple[Signature, Device]
+OperatorOnDevice = tuple[Signature, Device]
 Standing = Literal["published", "taken back", "unused"]
 """What became of a log."""
 
 
-def contest_of(entry: Entry) -> Contest:
+def operator_on_device(entry: Entry) -> OperatorOnDevice:
     return entry.signature, device_of(entry.target)
 
 
@@ -42,9 +42,9 @@ class RunnersUp:
     processes: Processes
 
     def find(
-        self, history: Sequence[Version], wanted: Collection[Contest], barred: Barred
-    ) -> dict[Contest, list[Record]]:
-        """`history` is a package's versions, oldest first."""
+        self, history: Sequence[Version], wanted: Collection[OperatorOnDevice], barred: Barred
+    ) -> dict[OperatorOnDevice, list[Record]]:
+        """Finds runners-up in the logs of `history`, a package's versions from the oldest."""
         package = history[0].package
         with self.database.reading() as connection:
             kept, made = logs.of_package(connection, package), logs.promoted(connection, package)
@@ -76,20 +76,20 @@ def _cheapest(
     registry: Registry,
     kept: Logs,
     standings: Sequence[Standing],
-    wanted: Collection[Contest],
+    wanted: Collection[OperatorOnDevice],
     barred: Barred,
-) -> dict[Contest, list[Record]]:
+) -> dict[OperatorOnDevice, list[Record]]:
     """A trial that was taken back stays so in every other log, unless it was published before."""
     trials: dict[tuple[int, float], Entry] = {}
     fates: dict[tuple[int, float], Standing] = {}
     signatures = {signature for signature, _ in wanted}
     is_wanted = lru_cache(4096)(lambda key: registry.signature(key) in signatures)
-    for (chunks, model), standing in zip(kept, standings, strict=True):
+    for (chunks, device), standing in zip(kept, standings, strict=True):
         for record in Reader().records(chunks):
             if record.failed or not record.cost or not is_wanted(record.key):
                 continue
-            entry = Entry.of(with_model(record, model), registry)
-            if contest_of(entry) in wanted:
+            entry = Entry.of(with_device(record, device), registry)
+            if operator_on_device(entry) in wanted:
                 measurement = entry.schedule, entry.cost
                 trials.setdefault(measurement, entry)
                 if standing != "unused":
@@ -101,5 +101,5 @@ def _cheapest(
             continue
         is_doubtful = is_glitch(cost, first_costs.setdefault(schedule, cost))
         if not (is_doubtful or impossible_cost(entry.record, registry)):
-            found[contest_of(entry)].append(entry.record)
-    return {contest: sorted(its, key=lambda r: r.cost)[:KEPT] for contest, its in found.items()}
+            found[operator_on_device(entry)].append(entry.record)
+    return {operator: sorted(its, key=lambda r: r.cost)[:KEPT] for operator, its in found.items()}

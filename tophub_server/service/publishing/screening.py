@@ -22,7 +22,7 @@ from tophub_server.store.database import Database
 from tophub_server.store.versions import Version
 
 Validate = Callable[[Sequence[Record], Attachments], Sequence[Verdict]]
-"""Runs records, and stores their verdicts."""
+"""A function that runs records, and stores their verdicts."""
 ROUNDS = 4
 """How many of a key's trials are screened, best first, before the key is left out."""
 
@@ -32,18 +32,18 @@ class Candidates:
     selection: Selection
     staged: TempList
     barred: Barred
-    """These lose their line to any candidate."""
+    """The stored records that lose their line to any candidate."""
     left_out: dict[int, Finding] = field(default_factory=dict)
-    """By line."""
+    """Why trials were left out, by line."""
     doubts: dict[int, Finding] = field(default_factory=dict)
 
     def batches(self) -> Iterator[tuple[list[Staged], list[Finding]]]:
-        """Each with what the gate found in it."""
+        """Gives the candidates in batches, each with what the gate found in it."""
         for trials, findings in map(unpack, self.staged):
             yield [t for t in trials if t.summary.line not in self.left_out], findings
 
     def findings(self) -> list[Finding]:
-        """About the trials that are no candidates, and about doubtful costs."""
+        """The findings about trials that are no candidates, and about doubtful costs."""
         found = self.selection.findings
         notes = (f for f in found if f.code != "refuted" or f.line not in self.left_out)
         return [*notes, *self.left_out.values(), *self.doubts.values()]
@@ -105,7 +105,7 @@ class Screening:
             yield from ((trial.summary, rivals[trial.summary.signature]) for trial in batch)
 
     def _glitches(self, candidates: Candidates, stored: Version, force: bool) -> set[Bar]:
-        """A cost far below the stored one of its schedule; and a warning for one far above it."""
+        """Bars a cost far below the stored one of its schedule, and warns of one far above."""
         found: set[Bar] = set()
         for trial, rivals in self._with_rivals(candidates, stored):
             for rival in (r for r in rivals if r.config == trial.config):

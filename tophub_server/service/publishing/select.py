@@ -44,7 +44,7 @@ _GLITCH = (
     "This trial is over ten times as fast as its schedule was in an earlier log; it was left out.",
 )
 _BARRED = "refuted", "This trial was refuted or retired, and was left out."
-_OTHER_MODEL = (
+_OTHER_DEVICE = (
     "other_model",
     "This trial names another device than the upload does, and keeps that name.",
 )
@@ -52,13 +52,13 @@ _OTHER_MODEL = (
 
 @dataclass
 class Selection:
-    """All but the selected records themselves, which are staged in a `TempList`."""
+    """The outcome of a selection, but for its records, which are staged in a `TempList`."""
 
     format: Format = DEFAULT_FORMAT
     tvm_version: str | None = None
     records: int = 0
     size: int = 0
-    """Of the best trials, in bytes."""
+    """The size of the best trials, in bytes."""
     last_line: int = 0
     attachments: Attachments = field(default_factory=dict)
     broken: list[Finding] = field(default_factory=list)
@@ -69,7 +69,7 @@ class Selection:
 
 
 def every_record(registry: Registry, log: Received, staged: TempList) -> Selection:
-    """One pass that both lints and stages."""
+    """Lints and stages every record of a log in one pass."""
     reader, found, signatures = Reader(), Selection(), checks.Signatures()
 
     def staging() -> Iterator[Record]:
@@ -86,11 +86,11 @@ def every_record(registry: Registry, log: Received, staged: TempList) -> Selecti
 def best_trials(
     registry: Registry, logs: Logs, barred: Barred, force: bool, chosen: TempList
 ) -> Selection:
-    """They are added to `chosen` in batches for `stage`. Lines count on from log to log."""
+    """Adds the best trials to `chosen`, in batches for `stage`. Lines count on from log to log."""
     found, lines_before = Selection(), 0
     with TempList() as texts:
         best = _BestTrials(registry, barred, texts)
-        for chunks, model in logs:
+        for chunks, device in logs:
             reader = Reader()
             best.bars.clear()
             best.settled = 0 if force else lines_before
@@ -99,7 +99,7 @@ def best_trials(
                 renumbered = (
                     replace(trial, line=trial.line + lines_before) if lines_before else trial
                 )
-                best.consider(renumbered, model)
+                best.consider(renumbered, device)
             found = _with_reading(found, reader)
             lines_before += reader.lines
         for batch in batches(best.lines()):
@@ -128,12 +128,12 @@ def stage(registry: Registry, format: Format, batch: bytes) -> bytes:
     return pack(trials, checks.gate(trials, registry, signatures), registry, signatures)
 
 
-def with_model(record: Record, model: str | None) -> Record:
-    """The record, naming its device. One that names a device already was measured there."""
+def with_device(record: Record, device: str | None) -> Record:
+    """Gives a record the upload's device, unless it names the one on which it was measured."""
     target = parse_target(record.target)
-    if not model or target.model != UNKNOWN_MODEL:
+    if not device or target.model != UNKNOWN_MODEL:
         return record
-    return FORMATS[record.format].retargeted(record, target.edited({"model": model}))
+    return FORMATS[record.format].retargeted(record, target.edited({"model": device}))
 
 
 def _with_reading(found: Selection, reader: Reader) -> Selection:
@@ -154,11 +154,11 @@ class _BestTrials:
         self._costs, self._places, self._lines = array("d"), array("q"), array("q")
         self._notes: dict[tuple[str, str], tuple[int, int]] = {}
 
-    def consider(self, trial: Record, model: str | None) -> None:
-        record = with_model(trial, model) if model else trial
+    def consider(self, trial: Record, device: str | None) -> None:
+        record = with_device(trial, device) if device else trial
         target = parse_target(record.target)
-        if model and target.model != model:
-            self._note(_OTHER_MODEL, record)
+        if device and target.model != device:
+            self._note(_OTHER_DEVICE, record)
         slot = hash((key_hash(record), target.identity))
         index = self._slots.get(slot)
         if record.failed:
@@ -181,7 +181,7 @@ class _BestTrials:
             self._places[index] = self._texts.add(record.text)
 
     def lines(self) -> Iterable[tuple[bytes, int]]:
-        """With their numbers, in the order in which the log first has a valid trial for each."""
+        """Gives the best lines with their numbers, in the order of each key's first valid trial."""
         return zip(map(self._texts.get, self._places), self._lines, strict=True)
 
     def findings(self) -> list[Finding]:

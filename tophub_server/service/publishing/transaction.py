@@ -52,7 +52,7 @@ class Publication:
     tvm_version: str | None = None
 
     def keep(
-        self, received: Received, model: str | None, tvm_version: str | None, drafted: bool = False
+        self, received: Received, device: str | None, tvm_version: str | None, drafted: bool = False
     ) -> int:
         self.tvm_version = tvm_version
         self.log_id = logs.keep(
@@ -61,7 +61,7 @@ class Publication:
             received.compressed,
             sha256=received.sha256,
             size=received.size,
-            model=model or "",
+            model=device or "",
             publisher=self.publisher,
             tvm_version=tvm_version,
             drafted=drafted,

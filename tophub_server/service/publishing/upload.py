@@ -9,7 +9,7 @@ from tophub_server.core.findings import Finding, has_error
 from tophub_server.core.records import Format
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.registry import DEFAULT_RELEASE, Registry
-from tophub_server.core.targets import checked_model
+from tophub_server.core.targets import checked_device
 from tophub_server.core.versions import checked_package
 from tophub_server.service import checks
 from tophub_server.service.eligibility import Bar, Eligibility
@@ -34,18 +34,18 @@ class Upload:
     package: str
     publisher: str
     message: str = ""
-    model: str | None = None
+    device: str | None = None
     replace: bool = False
     force: bool = False
     validate: Validate | None = None
     remeasured: bool = False
-    """Its trials were timed beside the stored records, so they win whatever those cost."""
+    """Whether the trials were timed beside the stored records, and so replace them."""
 
     def __post_init__(self) -> None:
         checked_package(self.package)
         checked_message(self.message)
-        if self.model:
-            checked_model(self.model)
+        if self.device:
+            checked_device(self.device)
 
 
 def require_format(held: object, format: Format, offered: Format) -> None:
@@ -76,7 +76,7 @@ class Uploads:
             notes = [*candidates.selection.broken, *candidates.findings()]
             message = upload.message.strip()
             with publication(self.catalog, upload.package, upload.publisher, message) as new:
-                new.keep(received, upload.model, candidates.selection.tvm_version)
+                new.keep(received, upload.device, candidates.selection.tvm_version)
                 published = self.merge(new, upload, candidates, notes, superseded)
                 if published.is_new:
                     new.note("published", published.version.number, published)
@@ -87,7 +87,7 @@ class Uploads:
     ) -> Candidates:
         """Refuses a log that has broken lines, or nothing to offer."""
         candidates = self.screening.candidates(
-            log.as_logs(upload.model),
+            log.as_logs(upload.device),
             files,
             self.eligibility.unpublishable(source),
             None if upload.remeasured else stored,

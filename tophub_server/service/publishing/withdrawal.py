@@ -17,7 +17,7 @@ from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.packages.history import retired_bar
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.publishing.edit import Edit, operator_of
-from tophub_server.service.publishing.runners_up import RunnersUp, contest_of
+from tophub_server.service.publishing.runners_up import RunnersUp, operator_on_device
 from tophub_server.service.publishing.transaction import (
     Publication,
     Published,
@@ -35,7 +35,7 @@ class Yanked(NamedTuple):
     version: Version
     findings: Sequence[Finding]
     published: Published | None
-    """The version that withdrew its records, or that put them back."""
+    """The version that withdrew the yanked one's records, or that put them back."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Withdrawals:
     runners_up: RunnersUp
 
     def yank(self, version: Version, reason: str, by: str, withdraw: bool) -> Yanked:
-        """With `withdraw`, the measurements that later versions inherited from it are retired."""
+        """Yanks a version. `withdraw` also retires what later versions inherited from it."""
         yanked = replace(version, yank_reason=checked_reason(reason))
         history = [
             yanked if v.number == version.number else v
@@ -104,7 +104,7 @@ class Withdrawals:
         return published._replace(findings=[Finding("refuted", "info", message)])
 
     def unretire(self, version: Version, line: int, by: str, reason: str) -> Published:
-        """The retirement of that record; or else the last one that took a record off that line."""
+        """Undoes the retirement of a record, or the last that took a record off its line."""
         entry = self.indexes.at(version.content, [line]).get(line)
         own = {bar_of(entry, True), bar_of(entry, False)} if entry else set()
         message = f"Undo the retirement of {version} line {line}"
@@ -128,7 +128,7 @@ class Withdrawals:
             return published
 
     def revert(self, version: Version, reason: str, by: str) -> Published:
-        """Publish its records, on their lines, as the newest version."""
+        """Publishes a version's records, on their lines, as the newest version."""
         if version.yank_reason is not None:
             raise Conflict(f"{version} is yanked ({version.yank_reason}); undo that first")
         reason, package = checked_message(reason), version.package
@@ -169,7 +169,7 @@ class Withdrawals:
         package = history[0].package
         withdrawn = Barred(frozenset(bar_of(entry, measurement) for entry in entries))
         barred = self.eligibility.no_runner_up(package) | withdrawn.bars
-        runners_up = self.runners_up.find(history, set(map(contest_of, entries)), barred)
+        runners_up = self.runners_up.find(history, set(map(operator_on_device, entries)), barred)
 
         def retire(new: Publication, reason: str) -> Published | None:
             parent = versions.newest(new.connection, package)

@@ -26,7 +26,7 @@ def _has_output_padding(fields: Fields, config: Config | None) -> bool:
 
 
 def _has_threads_in_depth(fields: Fields, config: Config | None) -> bool:
-    """Neither TVM's default config nor its tuner, whose verifier refuses them, has any."""
+    """Whether a config has threads in depth. TVM's default has none, and its tuner refuses them."""
     try:
         return config is not None and config.inner_factors("tile_d", 4)[1] > 1
     except UnusableConfig:
