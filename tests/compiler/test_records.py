@@ -112,7 +112,7 @@ def test_records_of_the_kernels_that_are_listed_make_the_next_build_all_hits(mod
 
     database = connect(strict=True)
     assert_is_right(compile_model(model, CPU, database), model)
-    assert [(each.name, each.offer.status) for each in database.outcomes] == [
+    assert [(each.name, each.status) for each in database.outcomes] == [
         (kernel.name, "hit") for kernel in kernels
     ]
 

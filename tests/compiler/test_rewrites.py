@@ -122,7 +122,7 @@ def test_a_polynomial_is_right_at_each_value_and_keeps_nan(function):
 
 def test_constant_weights_are_packed_when_the_model_is_built():
     def called(constants):
-        module = Case(op.matmul, [(8, 16), (16, 40)]).module(constants)
+        module = Case(op.matmul, [(8, 16), (16, 200)]).module(constants)
         return compile_model(module, "native").as_text()
 
     assert "weight_prepack" in called(constants=False)

@@ -9,6 +9,7 @@ import tvm
 from tvm import relax
 
 from tophub_server.compiler import stock
+from tophub_server.compiler.kernels import Kernel
 
 op, nn = relax.op, relax.op.nn
 CHANNELS = (1, 2, 3, 7, 16, 17, 24, 34, 37, 64)
@@ -48,7 +49,7 @@ class Case:
     def functions(self):
         *_, fused = stock.stages(self.module(), tvm.target.Target("llvm"))
         found = [each for each in fused.functions.values() if isinstance(each, tvm.tirx.PrimFunc)]
-        return [stock.workload(each) for each in found]
+        return [Kernel.of(each, None).module for each in found]
 
 
 def outputs(module, target):

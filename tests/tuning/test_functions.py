@@ -9,7 +9,7 @@ from tvm import te, topi
 
 from tests.support import rules
 from tests.support.tuning import GPU
-from tophub_server.compiler import stock, targets, traces
+from tophub_server.compiler import targets, traces
 from tophub_server.tuning.child.tuner import Refusal
 from tophub_server.tuning.functions import evolution
 from tophub_server.tuning.functions.asking import kernel_of
@@ -22,9 +22,13 @@ from tophub_server.validation.runner import Runner
 TARGET = targets.resolve(threads=1)
 
 
+def workload(function):
+    return rules.Kernel.of(function, None).module
+
+
 def product(size=64):
     a, b = te.placeholder((size, size), name="a"), te.placeholder((size, size), name="b")
-    return stock.workload(te.create_prim_func([a, b, topi.matmul(a, b)]))
+    return workload(te.create_prim_func([a, b, topi.matmul(a, b)]))
 
 
 def tuner_of(kernel, kind="llvm"):
@@ -65,7 +69,7 @@ def test_a_function_is_refused_under_another_functions_hash():
 
 def test_a_function_without_blocks_is_refused_with_the_reason():
     data = te.placeholder((4, 8))
-    module = stock.workload(te.create_prim_func([data, topi.cumsum(data, 1)]))
+    module = workload(te.create_prim_func([data, topi.cumsum(data, 1)]))
     with pytest.raises(Refusal, match="no blocks"):
         tuner_of(kernel_of(rules.kernel(module, TARGET, "cumsum"))).starts(None)
 
@@ -95,7 +99,7 @@ def test_without_a_rule_tvms_search_learns_and_goes_on():
     # The rules take only a loop for each axis.
     a = te.placeholder((8, 8), name="a")
     outputs = topi.matmul(a, a), te.compute((8, 8), lambda i, j: -a[i, j], "T_negative")
-    fused = tvm.s_tir.Schedule(stock.workload(te.create_prim_func([a, *outputs])))
+    fused = tvm.s_tir.Schedule(workload(te.create_prim_func([a, *outputs])))
     fused.fuse(*fused.get_loops(fused.get_sblock("T_negative")))
     assert rules.suggest(fused.mod, TARGET) is None
     tuner = tuner_of(kernel_of(rules.kernel(fused.mod, TARGET, "product")))

@@ -70,7 +70,7 @@ def test_one_template_with_a_record_is_no_fallback(build, publish, server):
     package = publish(dense(NOPACK))
     report = build(package, strict=True)
     assert given(report) == [("hit", NOPACK)]
-    assert report["printed"] == "TopHub: 1 hit, 0 migrated, 0 missed\n"
+    assert report["printed"] == "TopHub: 1 hit, 0 migrated, 0 missed [tophub untuned=0]\n"
     assert counted(server, package) == []
 
 

@@ -63,7 +63,9 @@ def summarise(outcomes: Sequence[Outcome], notes: Sequence[str]) -> str:
         notes = [*notes, _FOREIGN]
     notable = [outcome for outcome in outcomes if outcome.reasons or outcome.fit == "foreign"]
     notable.sort(key=lambda outcome: (outcome.status == "miss", outcome.status == "suggested"))
-    return "\n  ".join([f"TopHub: {', '.join(parts)}", *map(_printable, notes), *map(str, notable)])
+    # The count in brackets is for `tophub audit`, which so sees when a summary is cut short.
+    head = f"TopHub: {', '.join(parts)} [tophub untuned={counts['suggested'] + counts['miss']}]"
+    return "\n  ".join([head, *map(_printable, notes), *map(str, notable)])
 
 
 def _printable(text: str) -> str:
