@@ -30,9 +30,9 @@ from tophub_server.integrations.meta_schedule import Database, compile_model
 from tophub_server.tuning.functions import asking, builds
 from tophub_server.tuning.functions.tuner import FunctionTuner
 from tophub_server.tuning.incumbents import incumbent
-from tophub_server.tuning.places import Place
+from tophub_server.tuning.placements import Placement
 from tophub_server.tuning.run import tune
-from tophub_server.tuning.values import Options
+from tophub_server.tuning.values import TuningOptions
 
 MODELS = ("ResNet-18", "MobileNetV2", "MiniLM")
 MODEL_SECONDS, KERNEL_SECONDS = 300, 60
@@ -70,7 +70,7 @@ def kept(path, make):
 def tune_model(name, folder, client):
     onnx.save(model_zoo.MODELS[name](), folder / f"{name}.onnx")
     module = loading.load(folder / f"{name}.onnx")
-    options = Options(name.lower().replace("-", ""), MODEL_SECONDS / 60, threads=1, jobs=1)
+    options = TuningOptions(name.lower().replace("-", ""), MODEL_SECONDS / 60, threads=1, jobs=1)
     kernels = asking.kernels_of(module, TARGET, options.package, client)
     started = time.monotonic()
     result = tune(kernels, options, client)
@@ -87,7 +87,7 @@ def tune_model(name, folder, client):
 def search_both(function, client):
     """Each from nothing: ours in a package of its own."""
     kernel = asking.kernel_of(rules.kernel(module_of(function), TARGET, "kernel"))
-    options = Options(f"k{kernel.workload[1]}", KERNEL_SECONDS / 60, threads=1, jobs=1)
+    options = TuningOptions(f"k{kernel.workload[1]}", KERNEL_SECONDS / 60, threads=1, jobs=1)
     (tuned,) = tune([kernel], options, client).kernels
     trace = incumbent(kernel, options.package, client).schedule
     ours = {"trace": trace, "trials": tuned.trials}
@@ -200,7 +200,7 @@ def kernel_rows(searches):
 @cache
 def tuner_of(function):
     kernel = asking.kernel_of(rules.kernel(module_of(function), TARGET, "kernel"))
-    return FunctionTuner(asdict(kernel) | asdict(Place("llvm", threads=1, rpc=None)))
+    return FunctionTuner(asdict(kernel) | asdict(Placement("llvm", threads=1, rpc=None)))
 
 
 def timers(function, schedules):

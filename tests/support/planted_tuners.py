@@ -10,7 +10,8 @@ import os
 import time
 from pathlib import Path
 
-from tophub_server.tuning.child.tuner import Refusal, Tuner
+from tophub_server.execution.protocol import Refusal
+from tophub_server.tuning.child.tuner import Tuner
 
 FOLDER = Path(os.environ["TVM_PLANTED_FOLDER"])
 BUILDING, UNPLUGGED = FOLDER / "building", FOLDER / "unplugged"

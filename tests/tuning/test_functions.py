@@ -10,13 +10,13 @@ from tvm import te, topi
 from tests.support import rules
 from tests.support.tuning import GPU
 from tophub_server.compiler import targets, traces
-from tophub_server.tuning.child.tuner import Refusal
+from tophub_server.execution.protocol import Refusal
 from tophub_server.tuning.functions import evolution
 from tophub_server.tuning.functions.asking import kernel_of
 from tophub_server.tuning.functions.tuner import FunctionTuner
 from tophub_server.tuning.incumbents import incumbent
 from tophub_server.tuning.run import tune
-from tophub_server.tuning.values import Options
+from tophub_server.tuning.values import TuningOptions
 from tophub_server.validation.runner import Runner
 
 TARGET = targets.resolve(threads=1)
@@ -51,7 +51,7 @@ def test_a_planted_trace_that_is_fast_and_wrong_is_never_published(client, packa
         return verdicts[-1:]
 
     monkeypatch.setattr(Runner, "validate", watched)
-    (tuned,) = tune([kernel], Options(package, minutes=0, jobs=1), client).kernels
+    (tuned,) = tune([kernel], TuningOptions(package, minutes=0, jobs=1), client).kernels
     assert [each.verdict for each in verdicts] == ["wrong_result", "correct"]
     assert (tuned.kept, tuned.stored) == (False, True)
     assert b"skip_region" not in client.download(package)

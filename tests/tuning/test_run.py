@@ -13,11 +13,11 @@ from tophub_server.core.errors import BadInput
 from tophub_server.core.registry import Registry, Release
 from tophub_server.core.registry.declarations import KnownFault, Template, revision
 from tophub_server.core.verdicts import Verdict
-from tophub_server.tuning import contest, run, workshop
-from tophub_server.tuning.contest import wins
+from tophub_server.tuning import pool, run, search
 from tophub_server.tuning.misses import open_misses
 from tophub_server.tuning.run import tune
-from tophub_server.tuning.values import Kernel, Options
+from tophub_server.tuning.search import wins
+from tophub_server.tuning.values import KernelToTune, TuningOptions
 from tophub_server.validation.runner import Runner
 
 TARGET = "llvm -mcpu=znver3 -num-cores=1"
@@ -29,18 +29,18 @@ def _scripted(monkeypatch, tmp_path):
         is_wrong = records[0].config["planted"].endswith("wrong")
         return [Verdict("wrong_result" if is_wrong else "correct", "device", "planted")]
 
-    monkeypatch.setitem(workshop.TUNERS, "legacy", "tests.support.planted_tuners:ScriptedTuner")
+    monkeypatch.setitem(pool.TUNERS, "legacy", "tests.support.planted_tuners:ScriptedTuner")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     monkeypatch.setenv("TVM_PLANTED_FOLDER", str(tmp_path))
     monkeypatch.setattr(Runner, "validate", validate)
 
 
 def kernel(configs, target=TARGET, **fields):
-    return Kernel(configs, target, ("toy.x86", uuid.uuid4().hex), **fields)
+    return KernelToTune(configs, target, ("toy.x86", uuid.uuid4().hex), **fields)
 
 
 def options(package, **given):
-    return Options(package, **{"minutes": 1, "python": sys.executable, "jobs": 1, **given})
+    return TuningOptions(package, **{"minutes": 1, "python": sys.executable, "jobs": 1, **given})
 
 
 def served(client, source, asked):
@@ -84,8 +84,8 @@ def test_a_config_that_meets_a_known_fault_of_its_template_is_not_tried(
 ):
     fault = KnownFault("it is odd", "be even", lambda _, c: c["planted"] == "1", Release(0, 7))
     declared = Template("toy.x86", "dense", (revision("data weight"),), faults=(fault,))
-    monkeypatch.setattr(contest, "BUILTIN", Registry([declared]))
-    asked = Kernel("4 1 2", TARGET, ("toy.x86", *[("TENSOR", (4, 4), "float32")] * 2))
+    monkeypatch.setattr(search, "BUILTIN", Registry([declared]))
+    asked = KernelToTune("4 1 2", TARGET, ("toy.x86", *[("TENSOR", (4, 4), "float32")] * 2))
     tune([asked], options(package), client)
     assert served(client, package, asked) == ("2", 0.002)
     assert "it is odd" in errors(client, package, asked)["1"]
@@ -178,7 +178,7 @@ def test_after_ctrl_c_a_second_run_goes_on_from_the_stored_trials(client, packag
     asked = kernel("6 2 5 4 3")
     miss(client, asked, package)
     (listed,) = open_misses(client)
-    asked = Kernel(asked.name, asked.target, asked.workload, misses=listed.misses)
+    asked = KernelToTune(asked.name, asked.target, asked.workload, misses=listed.misses)
 
     def interrupt(progress):
         assert open_misses(client) == []
@@ -259,7 +259,7 @@ def test_a_miss_with_no_right_schedule_is_given_up_with_the_reason(client, packa
     asked = kernel("1-wrong 2-unbuildable")
     miss(client, asked, package)
     (listed,) = open_misses(client)
-    asked = Kernel(asked.name, asked.target, asked.workload, misses=listed.misses)
+    asked = KernelToTune(asked.name, asked.target, asked.workload, misses=listed.misses)
     assert tune([asked], options(package), client).version is None
     given_up = client.misses(state="given_up", limit=1000)["misses"]
     (found,) = [each for each in given_up if each["id"] in asked.misses]

@@ -9,19 +9,19 @@ import msgspec
 from tophub_server.client import Client
 from tophub_server.core.errors import BadInput
 from tophub_server.core.verdicts import Engine
-from tophub_server.tuning.values import Kernel, Options, Progress, Result
+from tophub_server.tuning.values import KernelToTune, TuningOptions, TuningProgress, TuningResult
 
 _POLL_SECONDS = 0.5
 
 
 def tune(
-    kernels: Sequence[Kernel] | None,
-    options: Options,
+    kernels: Sequence[KernelToTune] | None,
+    options: TuningOptions,
     engine: Engine,
     client: Client,
-    progress: Callable[[Progress], None],
+    progress: Callable[[TuningProgress], None],
     note: Callable[[str], None],
-) -> Result:
+) -> TuningResult:
     """Tune these kernels, or else the open misses. The job goes on if this is interrupted."""
     job = client.start_tuning(
         options.package,
@@ -37,7 +37,7 @@ def tune(
         time.sleep(_POLL_SECONDS)
         job = client.tuning(job["id"])
         if running := next((task["progress"] for task in job["tasks"] if task["progress"]), None):
-            progress(Progress(**running))
+            progress(TuningProgress(**running))
     if job["refusal"]:
         raise BadInput(f"the results wait in the draft {job['draft']}: {job['refusal']}")
-    return msgspec.convert(job, Result)
+    return msgspec.convert(job, TuningResult)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tophub_server.client import Client, ServerError
 from tophub_server.core.records.record import mean_cost
-from tophub_server.tuning.values import Incumbent, Kernel, Options
+from tophub_server.tuning.values import Incumbent, KernelToTune, TuningOptions
 
 
-def own_source(options: Options, client: Client) -> str:
+def own_source(options: TuningOptions, client: Client) -> str:
     """Where the results of earlier runs are: the draft if it exists, or else the package."""
     try:
         drafts = client.drafts(options.package) if options.draft else []
@@ -19,7 +19,7 @@ def own_source(options: Options, client: Client) -> str:
     return options.destination if is_there else options.package
 
 
-def incumbent(kernel: Kernel, source: str, client: Client) -> Incumbent:
+def incumbent(kernel: KernelToTune, source: str, client: Client) -> Incumbent:
     """What a build gets from `source`, or else from the packages that the kernel's builds read."""
     package = source.partition("@")[0]
     others = dict.fromkeys(each.partition("@")[0] for each in kernel.packages)
@@ -33,7 +33,7 @@ def incumbent(kernel: Kernel, source: str, client: Client) -> Incumbent:
 
 
 def _template_incumbent(
-    kernel: Kernel, sources: Sequence[str], package: str, client: Client
+    kernel: KernelToTune, sources: Sequence[str], package: str, client: Client
 ) -> Incumbent:
     query = {"target": kernel.target, "workload": kernel.workload}
     (result,) = client.lookup(

@@ -11,8 +11,8 @@ from tophub_server.core.records.keys import freeze
 from tophub_server.execution.protocol import CallFailed, Refusal, report
 from tophub_server.tuning import run
 from tophub_server.tuning.misses import kernels_for
-from tophub_server.tuning.values import Kernel, Options
-from tophub_server.tuning.workshop import Workshop
+from tophub_server.tuning.pool import TuningPool
+from tophub_server.tuning.values import KernelToTune, TuningOptions
 from tophub_server.validation.case import rpc_address
 
 _TIMEOUT = 600.0
@@ -30,11 +30,11 @@ def _foreseen_errors() -> Iterator[None]:
 def describe(options: dict[str, Any]) -> dict[str, Any]:
     """The processor, and the GPU if there is one."""
     where = {"rpc": rpc_address(options["rpc"]), "own_triple": None}
-    with Workshop(Options("", **options)) as workshop:
-        workshop.start()
-        found = {"cpu": workshop.ask("describe", kind="llvm", **where), "gpu": None}
+    with TuningPool(TuningOptions("", **options)) as pool:
+        pool.start()
+        found = {"cpu": pool.ask("describe", kind="llvm", **where), "gpu": None}
         with suppress(CallFailed):
-            found["gpu"] = workshop.ask("describe", kind="cuda", **where)
+            found["gpu"] = pool.ask("describe", kind="cuda", **where)
         return found
 
 
@@ -46,13 +46,13 @@ def tune(
     client = Client(url, token, timeout=_TIMEOUT, cache=False)
     misses = [each for each in wanted if "id" in each]
     kernels = [
-        Kernel(**each | {"workload": freeze(each["workload"])})
+        KernelToTune(**each | {"workload": freeze(each["workload"])})
         for each in wanted
         if "id" not in each
     ]
     result = run.tune(
         [*kernels, *kernels_for(misses, client)],
-        Options(**options),
+        TuningOptions(**options),
         client,
         lambda progress: report(asdict(progress)),
     )

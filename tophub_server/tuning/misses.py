@@ -13,7 +13,7 @@ from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.keys import freeze
 from tophub_server.core.targets import parse_asked_target
 from tophub_server.formats.meta_schedule import META_SCHEDULE
-from tophub_server.tuning.values import Kernel
+from tophub_server.tuning.values import KernelToTune
 
 _MOST_MISSES = 10_000
 _RENEW_SECONDS = 20 * 60
@@ -21,11 +21,11 @@ _RENEW_SECONDS = 20 * 60
 _LONGEST_NAME = 100
 
 
-def open_misses(client: Client) -> list[Kernel]:
+def open_misses(client: Client) -> list[KernelToTune]:
     return kernels_for(client.misses(limit=_MOST_MISSES, state="open")["misses"], client)
 
 
-def kernels_for(misses: Iterable[dict[str, Any]], client: Client) -> list[Kernel]:
+def kernels_for(misses: Iterable[dict[str, Any]], client: Client) -> list[KernelToTune]:
     """One kernel for each workload and target, however many packages were asked for it."""
     groups: dict[tuple[Any, str], list[dict[str, Any]]] = {}
     for miss in misses:
@@ -36,12 +36,12 @@ def kernels_for(misses: Iterable[dict[str, Any]], client: Client) -> list[Kernel
     return [_kernel(group, client) for group in groups.values()]
 
 
-def _kernel(misses: Sequence[dict[str, Any]], client: Client) -> Kernel:
+def _kernel(misses: Sequence[dict[str, Any]], client: Client) -> KernelToTune:
     first, workload, function = misses[0], freeze(misses[0]["workload"]), None
     is_function = is_hashed(workload) and workload[0] == META_SCHEDULE
     if is_function and any(miss["has_function"] for miss in misses):
         function = json.dumps(client.function(workload[1]))
-    return Kernel(
+    return KernelToTune(
         first["name"] or show_value(first["described"] or workload)[:_LONGEST_NAME],
         first["target"],
         workload,
@@ -55,7 +55,7 @@ def _kernel(misses: Sequence[dict[str, Any]], client: Client) -> Kernel:
 class Claims:
     """Marks misses as being tuned, and opens again those that a run leaves unsettled."""
 
-    def __init__(self, client: Client, kernels: Iterable[Kernel]) -> None:
+    def __init__(self, client: Client, kernels: Iterable[KernelToTune]) -> None:
         self._client = client
         self._held = {miss for kernel in kernels for miss in kernel.misses}
         self._renewed: float | None = None
@@ -65,7 +65,7 @@ class Claims:
             self._renewed = time.monotonic()
             self._set_all("tuning")
 
-    def settle(self, kernel: Kernel, state: str, reason: str) -> None:
+    def settle(self, kernel: KernelToTune, state: str, reason: str) -> None:
         for miss in kernel.misses:
             self._client.set_miss_state(miss, state, reason)
             self._held.discard(miss)

@@ -10,14 +10,15 @@ from tophub_server.core.errors import BadInput
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.tuned import Skipped, Tuned
+from tophub_server.execution.protocol import CallFailed
 from tophub_server.formats.meta_schedule import META_SCHEDULE
-from tophub_server.tuning.contest import Contest, Tools
 from tophub_server.tuning.incumbents import incumbent, own_source
-from tophub_server.tuning.ledger import Ledger
 from tophub_server.tuning.misses import Claims
-from tophub_server.tuning.places import NotHere, Place, place_for
-from tophub_server.tuning.values import Kernel, Options, Progress, Result
-from tophub_server.tuning.workshop import Failed, Workshop
+from tophub_server.tuning.placements import NotHere, Placement, placement_for
+from tophub_server.tuning.pool import TuningPool
+from tophub_server.tuning.search import KernelSearch, SearchTools
+from tophub_server.tuning.trial_log import TrialLog
+from tophub_server.tuning.values import KernelToTune, TuningOptions, TuningProgress, TuningResult
 from tophub_server.validation import case
 from tophub_server.validation.runner import Runner, RunnerSettings
 
@@ -28,11 +29,11 @@ _MOST_HINTS = 12
 
 
 def tune(
-    kernels: Sequence[Kernel],
-    options: Options,
+    kernels: Sequence[KernelToTune],
+    options: TuningOptions,
     client: Client,
-    progress: Callable[[Progress], None] = lambda _: None,
-) -> Result:
+    progress: Callable[[TuningProgress], None] = lambda _: None,
+) -> TuningResult:
     """Tune the kernels that this machine is the device of, and make one version or one draft.
 
     Trials are stored as they are made. So an exception, from `progress` or from Ctrl-C, loses
@@ -42,77 +43,79 @@ def tune(
         rpc=options.rpc, device_model=options.device, python=options.python
     )
     with ExitStack() as stack:
-        tools = Tools(
-            stack.enter_context(Workshop(options)),
+        tools = SearchTools(
+            stack.enter_context(TuningPool(options)),
             stack.enter_context(Runner(RunnerSettings(checks, jobs=1))),
-            Ledger(client, options.package),
+            TrialLog(client, options.package),
         )
-        contests, skipped = _sort_out(kernels, options, tools)
-        if contests:
-            _require_format(contests[0].kernel, options.package, client)
-        claims = Claims(client, (contest.kernel for contest in contests))
+        searches, skipped = _sort_out(kernels, options, tools)
+        if searches:
+            _require_format(searches[0].kernel, options.package, client)
+        claims = Claims(client, (search.kernel for search in searches))
         stack.callback(claims.release)
-        stack.callback(tools.ledger.flush)
+        stack.callback(tools.trial_log.flush)
 
-        def report(stage: Any, contest: Contest, share: float) -> None:
-            tools.ledger.flush()
+        def report(stage: Any, search: KernelSearch, share: float) -> None:
+            tools.trial_log.flush()
             claims.renew()
-            before, after = map(sum, zip(*(each.seconds for each in contests), strict=True))
-            trials = sum(each.trials for each in contests)
+            before, after = map(sum, zip(*(each.seconds for each in searches), strict=True))
+            trials = sum(each.trials for each in searches)
             progress(
-                Progress(stage, contest.kernel.name, share, trials, before / after if after else 1)
+                TuningProgress(
+                    stage, search.kernel.name, share, trials, before / after if after else 1
+                )
             )
 
         source = own_source(options, client)
         started, budget = time.monotonic(), options.minutes * 60
-        results: dict[Contest, tuple[Tuned, bytes]] = {}
-        for number, contest in enumerate(contests):
-            report("measuring", contest, number / len(contests))
+        results: dict[KernelSearch, tuple[Tuned, bytes]] = {}
+        for number, search in enumerate(searches):
+            report("measuring", search, number / len(searches))
             try:
-                contest.open()
-                contest.start(incumbent(contest.kernel, source, client))
-            except Failed as failure:
-                results[contest] = contest.failure(str(failure)), b""
-        running = [contest for contest in contests if contest not in results]
+                search.open()
+                search.start(incumbent(search.kernel, source, client))
+            except CallFailed as failure:
+                results[search] = search.failure(str(failure)), b""
+        running = [search for search in searches if search not in results]
         if time.monotonic() < started + budget:
             deadline = started + budget - min(_seconds_to_check(running), budget / 2)
-            _search(running, deadline, report)
-        for number, contest in enumerate(running):
-            report("checking", contest, number / len(running))
-            results[contest] = contest.finish()
+            _spend(running, deadline, report)
+        for number, search in enumerate(running):
+            report("checking", search, number / len(running))
+            results[search] = search.finish()
 
-        tuned = tuple(results[contest][0] for contest in contests)
-        log = b"".join(results[contest][1] for contest in contests)
+        tuned = tuple(results[search][0] for search in searches)
+        log = b"".join(results[search][1] for search in searches)
         version = _publish(log, tuned, options, client)
-        for contest, result in zip(contests, tuned, strict=True):
+        for search, result in zip(searches, tuned, strict=True):
             if result.after_s is None:
-                claims.settle(contest.kernel, "given_up", result.note)
+                claims.settle(search.kernel, "given_up", result.note)
             else:
-                claims.settle(contest.kernel, "answered", f"tuned into {options.destination}")
-        return Result(tuned, version, tuple(skipped), options.draft if log else None)
+                claims.settle(search.kernel, "answered", f"tuned into {options.destination}")
+        return TuningResult(tuned, version, tuple(skipped), options.draft if log else None)
 
 
 def _sort_out(
-    kernels: Sequence[Kernel], options: Options, tools: Tools
-) -> tuple[list[Contest], list[Skipped]]:
-    contests, skipped = [], []
-    places: dict[str, Place | str] = {}
+    kernels: Sequence[KernelToTune], options: TuningOptions, tools: SearchTools
+) -> tuple[list[KernelSearch], list[Skipped]]:
+    searches, skipped = [], []
+    placements: dict[str, Placement | str] = {}
     for kernel in kernels:
         obstacle = _obstacle(kernel, options)
-        if obstacle is None and kernel.target not in places:
+        if obstacle is None and kernel.target not in placements:
             try:
-                places[kernel.target] = place_for(kernel.target, options, tools.workshop)
+                placements[kernel.target] = placement_for(kernel.target, options, tools.pool)
             except NotHere as reason:
-                places[kernel.target] = str(reason)
-        place = obstacle or places[kernel.target]
-        if isinstance(place, Place):
-            contests.append(Contest(kernel, place, tools))
+                placements[kernel.target] = str(reason)
+        placement = obstacle or placements[kernel.target]
+        if isinstance(placement, Placement):
+            searches.append(KernelSearch(kernel, placement, tools))
         else:
-            skipped.append(Skipped(kernel.name, place))
-    return contests, skipped
+            skipped.append(Skipped(kernel.name, placement))
+    return searches, skipped
 
 
-def _require_format(kernel: Kernel, package: str, client: Client) -> None:
+def _require_format(kernel: KernelToTune, package: str, client: Client) -> None:
     """The upload would be refused, but only once all the tuning is done."""
     try:
         held = traits_of(client.version(package)["format"])
@@ -127,7 +130,7 @@ def _require_format(kernel: Kernel, package: str, client: Client) -> None:
         )
 
 
-def _obstacle(kernel: Kernel, options: Options) -> str | None:
+def _obstacle(kernel: KernelToTune, options: TuningOptions) -> str | None:
     if not is_hashed(kernel.workload):
         needs = "it is an AutoTVM template, for --engine legacy"
         return None if options.engine == "legacy" else needs
@@ -138,9 +141,9 @@ def _obstacle(kernel: Kernel, options: Options) -> str | None:
     return None if kernel.function else "its function is not known; build with a token to send it"
 
 
-def _seconds_to_check(contests: Sequence[Contest]) -> float:
-    """An estimate, from one check of the slowest kernel. Its reference is what takes the time."""
-    timed = sorted((each for each in contests if each.leader), key=lambda each: each.cost)
+def _seconds_to_check(searches: Sequence[KernelSearch]) -> float:
+    """Estimate the time of all checks from that of the slowest kernel, whose reference is slow."""
+    timed = sorted((each for each in searches if each.leader), key=lambda each: each.cost)
     if len(timed) < _FEW_KERNELS:
         return 0.0
     timed[0].check()  # This one pays for starting the validator.
@@ -150,25 +153,28 @@ def _seconds_to_check(contests: Sequence[Contest]) -> float:
     return (time.monotonic() - started) * sum(shares)
 
 
-def _search(
-    contests: Sequence[Contest], deadline: float, report: Callable[[Any, Contest, float], None]
+def _spend(
+    searches: Sequence[KernelSearch],
+    deadline: float,
+    report: Callable[[Any, KernelSearch, float], None],
 ) -> None:
+    """Give each next trial to the kernel that may gain most from it, until the deadline."""
     started = time.monotonic()
     hints: list[str] = []
     while (now := time.monotonic()) < deadline:
-        waiting = [contest for contest in contests if not contest.is_exhausted]
+        waiting = [search for search in searches if not search.is_exhausted]
         if not waiting:
             return
-        contest = max(waiting, key=lambda each: each.priority)
-        report("searching", contest, (now - started) / (deadline - started))
-        leader = contest.leader
-        contest.search(hints)
-        if contest.leader and contest.leader != leader:
-            hints = [contest.leader, *(hint for hint in hints if hint != leader)][:_MOST_HINTS]
+        search = max(waiting, key=lambda each: each.priority)
+        report("searching", search, (now - started) / (deadline - started))
+        leader = search.leader
+        search.step(hints)
+        if search.leader and search.leader != leader:
+            hints = [search.leader, *(hint for hint in hints if hint != leader)][:_MOST_HINTS]
 
 
 def _publish(
-    log: bytes, tuned: Sequence[Tuned], options: Options, client: Client
+    log: bytes, tuned: Sequence[Tuned], options: TuningOptions, client: Client
 ) -> dict[str, Any] | None:
     if not log:
         return None

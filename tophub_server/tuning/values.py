@@ -15,7 +15,7 @@ DEFAULT_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
+class KernelToTune:
     name: str
     target: str
     workload: Key
@@ -30,7 +30,7 @@ class Kernel:
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class TuningOptions:
     package: str
     minutes: float = DEFAULT_MINUTES
     draft: str | None = None
@@ -75,7 +75,7 @@ class Incumbent:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class TuningResult:
     kernels: tuple[Tuned, ...] = ()
     version: dict[str, Any] | None = None
     """The version that was published; None if there is none, or results went to a draft."""
@@ -88,7 +88,7 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class TuningProgress:
     stage: Literal["measuring", "searching", "checking"]
     kernel: str
     share: float

@@ -29,10 +29,10 @@ from tophub_server.tuning.misses import open_misses
 from tophub_server.tuning.values import (
     DEFAULT_MINUTES,
     DEFAULT_TIMEOUT,
-    Kernel,
-    Options,
-    Progress,
-    Result,
+    KernelToTune,
+    TuningOptions,
+    TuningProgress,
+    TuningResult,
 )
 
 _INTERRUPTED = 130
@@ -111,7 +111,7 @@ def tune(
         raise BadInput("--engine legacy and --python EXE go together")
     if engine == "legacy" and model:
         raise BadInput("the legacy engine tunes misses: build with TopHub(), then give --misses")
-    options = Options(package, minutes, draft, threads, python, rpc, device, jobs, timeout)
+    options = TuningOptions(package, minutes, draft, threads, python, rpc, device, jobs, timeout)
     client = remote.client()
     for stop in (signal.SIGINT, signal.SIGTERM):  # A shell's background job starts deaf to SIGINT.
         signal.signal(stop, signal.default_int_handler)
@@ -138,8 +138,8 @@ def tune(
 
 
 def _kernels_of(
-    model: Path, shapes: list[str], target: str | None, options: Options, client: Client
-) -> list[Kernel]:
+    model: Path, shapes: list[str], target: str | None, options: TuningOptions, client: Client
+) -> list[KernelToTune]:
     # TVM is an optional extra, which --help and the legacy engine do without.
     from tophub_server.compiler import targets
     from tophub_server.compiler.frontend import loading
@@ -153,12 +153,12 @@ def _kernels_of(
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[Progress], None]]:
+def _progress() -> Iterator[Callable[[TuningProgress], None]]:
     """A bar on a terminal, and otherwise a line now and then."""
     with progress_bar() as bar:
         task, last_line = bar.add_task("Finding the kernels", total=None), time.monotonic()
 
-        def show(now: Progress) -> None:
+        def show(now: TuningProgress) -> None:
             nonlocal last_line
             text = f"{now.stage.capitalize()}: {now.trials} trials, {now.speedup:.2f}× so far"
             description = f"{text}; {printable(now.kernel)[:32]:32}"
@@ -170,12 +170,20 @@ def _progress() -> Iterator[Callable[[Progress], None]]:
         yield show
 
 
-def _show(result: Result, options: Options) -> None:
+def _show(result: TuningResult, options: TuningOptions) -> None:
     kernels = sorted(result.kernels, key=lambda each: -(each.before_s or 0) * each.calls)
     if not kernels:
         say("There is nothing to tune on this device. Nothing was published.")
         return
-    headers = ("Kernel", "Calls", "Trials", "Before, ms", "After, ms", "Speedup", "Result")
+    headers = (
+        "KernelToTune",
+        "Calls",
+        "Trials",
+        "Before, ms",
+        "After, ms",
+        "Speedup",
+        "TuningResult",
+    )
     print_table(headers, map(_row, kernels))
     say()
     for each in kernels:

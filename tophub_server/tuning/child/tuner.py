@@ -5,8 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, Mapping, Optional, Sequence
 
-from tophub_server.execution.protocol import Refusal as Refusal
-from tophub_server.execution.timing import Timer as Timer
+from tophub_server.execution.timing import Timer
 
 Costs = Mapping[str, Optional[float]]
 """The seconds of each config that has been tried; None if it failed."""
@@ -17,7 +16,7 @@ class Tuner(ABC):
 
     def __init__(self, kernel: Mapping[str, Any]) -> None:
         self.kernel = kernel
-        """The fields of its `Kernel` and of its `Place`."""
+        """The fields of its `KernelToTune` and of its `Placement`."""
 
     @staticmethod
     @abstractmethod

@@ -7,18 +7,19 @@ from typing import Any
 from tvm.s_tir.meta_schedule.database import Workload
 
 from tophub_server.client import Client
-from tophub_server.compiler import kernels, targets, traces
+from tophub_server.compiler import targets, traces
+from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.plan import plan
 from tophub_server.compiler.splitting import split
 from tophub_server.core.errors import BadInput
+from tophub_server.execution.protocol import Refusal
 from tophub_server.formats.meta_schedule import META_SCHEDULE
 from tophub_server.sources import trials
 from tophub_server.sources.chain import SourceChain
-from tophub_server.tuning.values import Incumbent, Kernel
-from tophub_server.tuning.workshop import Failed
+from tophub_server.tuning.values import Incumbent, KernelToTune
 
 
-def kernels_of(module: Any, target: Any, source: str, client: Client) -> list[Kernel]:
+def kernels_of(module: Any, target: Any, source: str, client: Client) -> list[KernelToTune]:
     """The kernels that `tophub build` makes of a Relax module, with `source` as its package."""
     try:
         parts = split(module, target, SourceChain(client, [source]).sources)
@@ -27,18 +28,20 @@ def kernels_of(module: Any, target: Any, source: str, client: Client) -> list[Ke
     return [kernel_of(each) for each in parts.kernels]
 
 
-def kernel_of(kernel: kernels.Kernel) -> Kernel:
+def kernel_of(kernel: Kernel) -> KernelToTune:
     workload, function = (META_SCHEDULE, kernel.hash), json.dumps(kernel.workload)
-    return Kernel(kernel.name, kernel.target_text, workload, function, kernel.calls)
+    return KernelToTune(kernel.name, kernel.target_text, workload, function, kernel.calls)
 
 
-def incumbent(kernel: Kernel, sources: Sequence[str], package: str, client: Client) -> Incumbent:
+def incumbent(
+    kernel: KernelToTune, sources: Sequence[str], package: str, client: Client
+) -> Incumbent:
     module = Workload.from_json(json.loads(kernel.function or "")).mod
-    asked = kernels.Kernel(module, targets.resolve(kernel.target), kernel.name)
+    asked = Kernel(module, targets.resolve(kernel.target), kernel.name)
     try:
         (choice,) = plan([asked], SourceChain(client, sources).sources)
     except traces.TVM_ERRORS as error:
-        raise Failed(f"a build fails on it: {traces.cause(error)}") from None
+        raise Refusal(f"a build fails on it: {traces.cause(error)}") from None
     offer = choice.offer
     is_own = offer.status == "hit" and offer.fit == "own"
     is_stored = is_own and (offer.source or "").startswith(f"{package}@")

@@ -10,8 +10,8 @@ from tvm import relax
 
 from tophub_server.compiler.passes.packing import packs_weights
 from tophub_server.core.operators.signatures import Tensor
+from tophub_server.execution.devices import TvmDevice
 from tophub_server.validation.compare import seeded_inputs
-from tophub_server.validation.legacy_child.machines import Machine
 from tophub_server.validation.references import Array
 
 _INDEX_TYPES = ("int32", "int64")
@@ -26,7 +26,7 @@ class Build:
 
 
 def build(scheduled: Any, target: Any) -> Build:
-    """Without the packing of weights, which a model does once, when it is built."""
+    """Build a function without the packing of its weights, which a model does once, when built."""
     whole = scheduled["main"]
     function = (_prepacked(whole) if packs_weights(whole) else whole).with_attr(
         "global_symbol", "main"
@@ -39,10 +39,10 @@ def build(scheduled: Any, target: Any) -> Build:
     )
 
 
-def tensors(builds: Sequence[Build], machine: Machine) -> list[list[Any]]:
+def tensors(builds: Sequence[Build], device: TvmDevice) -> list[list[Any]]:
     """Builds share what they can, so that neither is the luckier in its addresses."""
     wanted = {pair for each in builds for pair in enumerate(each.arguments)}
-    placed = {(at, tensor): machine.tensor(_values(tensor)) for at, tensor in wanted}
+    placed = {(at, tensor): device.tensor(_values(tensor)) for at, tensor in wanted}
     return [[placed[pair] for pair in enumerate(each.arguments)] for each in builds]
 
 

@@ -14,8 +14,10 @@ from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.plan import plan
 from tophub_server.compiler.rules.space import Unfit, config_of
 from tophub_server.compiler.suggestions import Rules, spaces
+from tophub_server.execution.protocol import Refusal
+from tophub_server.execution.timing import Timer
 from tophub_server.tuning.child.on_tvm import TvmTuner
-from tophub_server.tuning.child.tuner import Costs, Refusal, Timer
+from tophub_server.tuning.child.tuner import Costs
 from tophub_server.tuning.functions import builds, evolution, rules
 
 
@@ -71,12 +73,12 @@ class FunctionTuner(TvmTuner):
 
     def timers(self, built: Sequence[builds.Build]) -> list[Timer]:
         """Weights start outside the cache: in a model, all others have passed through it since."""
-        machine, timers = self.connect(), []
+        device, timers = self.connect(), []
         flush = tvm.get_global_func("cache_flush_cpu_non_first_arg")
         weights = {at for each in built for at in each.weights}
-        for each, tensors in zip(built, builds.tensors(built, machine), strict=True):
+        for each, tensors in zip(built, builds.tensors(built, device), strict=True):
             cold = [tensor for at, tensor in enumerate(tensors) if at in weights]
-            timers.append(self.timer(machine, each.module, tensors, partial(flush, None, *cold)))
+            timers.append(self.timer(device, each.module, tensors, partial(flush, None, *cold)))
         return timers
 
     def log(self, config: str, seconds: float) -> str:

@@ -8,11 +8,12 @@ from dataclasses import asdict, dataclass, replace
 
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.tuned import Tuned
+from tophub_server.execution.protocol import CallFailed, Refusal
 from tophub_server.formats import log
-from tophub_server.tuning.ledger import Ledger
-from tophub_server.tuning.places import Place
-from tophub_server.tuning.values import Incumbent, Kernel
-from tophub_server.tuning.workshop import Failed, Workshop
+from tophub_server.tuning.placements import Placement
+from tophub_server.tuning.pool import TuningPool
+from tophub_server.tuning.trial_log import TrialLog
+from tophub_server.tuning.values import Incumbent, KernelToTune
 from tophub_server.validation.runner import Runner
 
 LEAST_GAIN = 0.02
@@ -39,16 +40,18 @@ def wins(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Tools:
-    workshop: Workshop
+class SearchTools:
+    pool: TuningPool
     validator: Runner
-    ledger: Ledger
+    trial_log: TrialLog
 
 
-class Contest:
-    def __init__(self, kernel: Kernel, place: Place, tools: Tools) -> None:
-        self.kernel, self._place, self._tools = kernel, place, tools
-        self._spec = json.dumps(asdict(kernel) | asdict(place))
+class KernelSearch:
+    """The search for one kernel's fastest config. The fastest so far is its leader."""
+
+    def __init__(self, kernel: KernelToTune, placement: Placement, tools: SearchTools) -> None:
+        self.kernel, self._placement, self._tools = kernel, placement, tools
+        self._spec = json.dumps(asdict(kernel) | asdict(placement))
         self.trials = 0
         self.is_exhausted = False
         self._earlier_trials = 0
@@ -86,13 +89,13 @@ class Contest:
 
     def open(self) -> None:
         """Load the kernel in a child, which fails if it cannot be tuned at all."""
-        self._tools.workshop.ask("open", kernel=self._spec)
+        self._tools.pool.ask("open", kernel=self._spec)
 
     def start(self, incumbent: Incumbent) -> None:
         """Time the incumbent, the tuner's guesses and the best of earlier runs."""
-        starts = self._tools.workshop.ask("starts", kernel=self._spec, incumbent=incumbent.schedule)
+        starts = self._tools.pool.ask("starts", kernel=self._spec, incumbent=incumbent.schedule)
         self._incumbent, self._stored_cost = starts[0], incumbent.cost
-        self._costs = self._tools.ledger.earlier(self.kernel)
+        self._costs = self._tools.trial_log.earlier(self.kernel)
         self._earlier_trials = len(self._costs)
         self._trials_without_gain = len(self._costs) / 2
         fastest = sorted((cost, config) for config, cost in self._costs.items() if cost)
@@ -104,13 +107,13 @@ class Contest:
                 self._try([config])
             sound += config in self._timed
 
-    def search(self, hints: Sequence[str]) -> None:
+    def step(self, hints: Sequence[str]) -> None:
         """Try one candidate in each child."""
-        before, workshop = self.seconds[1], self._tools.workshop
-        request = {"costs": self._costs, "hints": hints, "count": workshop.jobs}
+        before, pool = self.seconds[1], self._tools.pool
+        request = {"costs": self._costs, "hints": hints, "count": pool.jobs}
         try:
-            candidates = workshop.ask("propose", kernel=self._spec, **request)
-        except Failed as failure:
+            candidates = pool.ask("propose", kernel=self._spec, **request)
+        except CallFailed as failure:
             candidates, self._last_error = [], str(failure)
         self.is_exhausted = not candidates
         self._try(candidates)
@@ -142,12 +145,12 @@ class Contest:
         candidates = [config for config in candidates if not self._meets_a_known_fault(config)]
         leader = self.leader
         races = [[config, leader] if leader else [config] for config in candidates]
-        outcomes = self._tools.workshop.race(self._spec, races)
+        outcomes = self._tools.pool.race(self._spec, races)
         bar = self._costs[leader] if leader else None
         for config, times in zip(candidates, outcomes, strict=True):
             is_new = config not in self._costs
             self.trials += is_new
-            if isinstance(times, Failed):
+            if isinstance(times, CallFailed):
                 self._fail(config, str(times))
                 continue
             cost = statistics.median(times[0])
@@ -156,10 +159,10 @@ class Contest:
             self._timed.add(config)
             is_doubted = ratio * _SUSPICIOUS < 1 and not self._is_right(config)
             if is_new and not is_doubted:
-                self._tools.ledger.add(self.kernel, config, cost, None)
+                self._tools.trial_log.add(self.kernel, config, cost, None)
 
     def _meets_a_known_fault(self, config: str) -> bool:
-        """TVM's template may get such a config right by luck, so it is not even tried."""
+        """Whether TVM's template is known to get the config wrong, even if a run looks right."""
         template = BUILTIN.template(self.kernel.workload[0])
         if not (template and template.faults):
             return False
@@ -171,11 +174,11 @@ class Contest:
         return False
 
     def _final(self, leader: str) -> tuple[Tuned, bytes] | None:
-        """A race on fresh timings, since the leader owes its place partly to luck."""
+        """Race the leader on fresh timings, since it owes its place partly to luck."""
         has_incumbent = self._incumbent in self._timed
         entrants = list(dict.fromkeys([leader, *[self._incumbent] * has_incumbent]))
-        (times,) = self._tools.workshop.race(self._spec, [entrants], is_final=True)
-        if isinstance(times, Failed):
+        (times,) = self._tools.pool.race(self._spec, [entrants], is_final=True)
+        if isinstance(times, CallFailed):
             self._fail(leader, str(times))
             return None
         kept = not has_incumbent or wins(times[0], times[-1])
@@ -195,29 +198,29 @@ class Contest:
         return result, self._log(winner, after) if stored else b""
 
     def _is_right(self, config: str) -> bool:
-        """Validates the very record that would be published."""
+        """Whether validation finds the very record correct that would be published."""
         if config not in self._right:
             try:
                 written = log.read([self._log(config, self._costs[config] or 1.0)])
                 if written.findings:
-                    raise Failed(f"its record cannot be read: {written.findings[0].message}")
+                    raise Refusal(f"its record cannot be read: {written.findings[0].message}")
                 (verdict,) = self._tools.validator.validate(written.records, written.modules)
                 if verdict.verdict != "correct":
-                    raise Failed(f"{verdict.verdict}: {verdict.reason}")
-            except Failed as failure:
+                    raise Refusal(f"{verdict.verdict}: {verdict.reason}")
+            except CallFailed as failure:
                 self._fail(config, str(failure))
                 return False
             self._right.add(config)
         return True
 
     def _log(self, config: str, seconds: float) -> bytes:
-        text = self._tools.workshop.ask("log", kernel=self._spec, config=config, seconds=seconds)
+        text = self._tools.pool.ask("log", kernel=self._spec, config=config, seconds=seconds)
         return str(text).encode()
 
     def _fail(self, config: str, error: str) -> None:
         self._costs[config], self._last_error = None, error
         self._timed.discard(config)
-        self._tools.ledger.add(self.kernel, config, None, error)
+        self._tools.trial_log.add(self.kernel, config, None, error)
         if config == self._incumbent:
             self._incumbent_error = error
-        self._tools.workshop.require_device(self._place.kind, self._place.rpc)
+        self._tools.pool.require_device(self._placement.kind, self._placement.rpc)

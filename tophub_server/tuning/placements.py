@@ -10,8 +10,9 @@ from tophub_server.core.targets.cpus import cpu_of
 from tophub_server.core.targets.devices import device_of
 from tophub_server.core.targets.gpu_limits import plain_model
 from tophub_server.execution.machine import core_count
-from tophub_server.tuning.values import Options
-from tophub_server.tuning.workshop import Failed, Workshop
+from tophub_server.execution.protocol import CallFailed
+from tophub_server.tuning.pool import TuningPool
+from tophub_server.tuning.values import TuningOptions
 from tophub_server.validation.case import rpc_address
 from tophub_server.validation.processors import Processor, architecture, setup_for
 
@@ -21,7 +22,7 @@ class NotHere(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class Placement:
     """How a target's code is built and run here."""
 
     kind: str
@@ -31,7 +32,7 @@ class Place:
     """The target of the code that launches a GPU's kernels."""
 
 
-def place_for(text: str, options: Options, workshop: Workshop) -> Place:
+def placement_for(text: str, options: TuningOptions, pool: TuningPool) -> Placement:
     try:
         target = parse_asked_target(text)
     except BadInput as error:
@@ -40,11 +41,11 @@ def place_for(text: str, options: Options, workshop: Workshop) -> Place:
     wanted = f"it is for {device_of(target).name}"
     if target.kind != "llvm" and "gpu" not in target.keys:
         raise NotHere(f"{wanted}, and only CPUs and GPUs are tuned")
-    workshop.start()
+    pool.start()
     triple = target.options.get("mtriple")
     try:
-        found = workshop.ask("describe", kind=target.kind, rpc=rpc, own_triple=triple)
-    except Failed as failure:
+        found = pool.ask("describe", kind=target.kind, rpc=rpc, own_triple=triple)
+    except CallFailed as failure:
         raise NotHere(f"{wanted}, and {failure}") from None
     is_here = (_is_this_cpu if target.kind == "llvm" else _is_this_gpu)(target, found, options)
     if not is_here:
@@ -52,17 +53,17 @@ def place_for(text: str, options: Options, workshop: Workshop) -> Place:
     if target.kind != "llvm":
         needs_host = rpc and "host" not in target.options
         host = f"llvm -mtriple={shlex.quote(found['triple'])}" if needs_host else None
-        return Place(target.kind, 1, rpc, host)
+        return Placement(target.kind, 1, rpc, host)
     cpu = cpu_of(target)
     threads = (cpu and cpu.cores) or options.threads or core_count()
     if options.threads not in (None, threads):
         raise NotHere(f"{wanted}, and this run is for {options.threads}")
     if rpc is None and threads > core_count():
         raise NotHere(f"it needs {threads} cores, and this process may use {core_count()}")
-    return Place("llvm", threads, rpc)
+    return Placement("llvm", threads, rpc)
 
 
-def _is_this_cpu(target: Target, found: dict[str, Any], options: Options) -> bool:
+def _is_this_cpu(target: Target, found: dict[str, Any], options: TuningOptions) -> bool:
     triple, features = found["triple"], found.get("features")
     if options.device and options.device in (target.model, target.options.get("mcpu")):
         return architecture(target.options.get("mtriple", triple)) == architecture(triple)
@@ -70,7 +71,7 @@ def _is_this_cpu(target: Target, found: dict[str, Any], options: Options) -> boo
     return setup_for(target, processor).evidence == "device"
 
 
-def _is_this_gpu(target: Target, found: dict[str, Any], options: Options) -> bool:
+def _is_this_gpu(target: Target, found: dict[str, Any], options: TuningOptions) -> bool:
     arch = "sm_" + found["version"].replace(".", "")
     if target.kind == "cuda" and target.options.get("arch", arch).rstrip("af") != arch:
         return False

@@ -8,7 +8,7 @@ from tophub_server.core.errors import BadInput
 from tophub_server.execution.children import CannotStart, Child, Limits, clean_environment
 from tophub_server.execution.machine import child_count, child_memory_mib, core_count
 from tophub_server.execution.protocol import CallFailed
-from tophub_server.tuning.values import Options
+from tophub_server.tuning.values import TuningOptions
 
 TUNERS = {
     "current": "tophub_server.tuning.functions.tuner:FunctionTuner",
@@ -24,11 +24,11 @@ _RECOVERY_SECONDS = 1000.0
 
 Times = list[list[float]]
 
-Failed = CallFailed
 
+class TuningPool:
+    """Children that build at once and time by turns. A lost one is replaced at its next call."""
 
-class Workshop:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: TuningOptions) -> None:
         self.jobs = options.jobs or min(child_count(), _MOST_JOBS)
         self._memory_mib = child_memory_mib(self.jobs + 1)
         self._timeout = options.timeout
@@ -58,14 +58,14 @@ class Workshop:
     def start(self) -> None:
         try:
             self._children[0].start(Limits(_PATIENT_SECONDS))
-        except Failed as failure:
+        except CallFailed as failure:
             raise BadInput(f"{self._children[0].python} cannot tune: {failure}") from None
 
     def require_device(self, kind: str, rpc: tuple[str, int] | None) -> None:
         """Ends the run if the device has gone, since every later trial would fail for nothing."""
         try:
             self._ask(0, _RECOVERY_SECONDS, "describe", kind=kind, rpc=rpc, own_triple=None)
-        except Failed as failure:
+        except CallFailed as failure:
             raise BadInput(f"the device was lost, and nothing is published: {failure}") from None
 
     def ask(self, method: str, **arguments: Any) -> Any:
@@ -74,22 +74,22 @@ class Workshop:
 
     def race(
         self, kernel: str, races: Sequence[Sequence[str]], is_final: bool = False
-    ) -> list[Times | Failed]:
+    ) -> list[Times | CallFailed]:
         """For each list of configs, their times in each round. There are at most `jobs` lists."""
 
-        def build(number: int) -> Failed | None:
+        def build(number: int) -> CallFailed | None:
             try:
                 self._ask(number, _PATIENT_SECONDS, "open", kernel=kernel)
                 self._ask(number, self._timeout, "build", kernel=kernel, configs=races[number])
-            except Failed as failure:
+            except CallFailed as failure:
                 return failure
             return None
 
-        def run(number: int) -> Times | Failed:
+        def run(number: int) -> Times | CallFailed:
             request = {"kernel": kernel, "configs": races[number], "is_final": is_final}
             try:
                 times: Times = self._ask(number, self._timeout, "race", **request)
-            except Failed as failure:
+            except CallFailed as failure:
                 # A failed run leaves a GPU's context unusable.
                 self._children[number].stop()
                 return failure
