@@ -222,11 +222,11 @@ def test_compose_opens_fewer_connections_than_postgresql_allows():
 
 
 def test_the_event_loop_answers_hits_in_memory_and_never_asks_the_database(api, monkeypatch):
-    def from_memory(number, target=TARGET):
+    def from_memory(number, target=TARGET, source="p"):
         with monkeypatch.context() as patch:
             patch.setattr(api.service.database, "reading", reading_elsewhere)
             return api.service.lookups.from_memory(
-                Scope(("p",)), [Ask.of(target, transposed(number))]
+                Scope((source,)), [Ask.of(target, transposed(number))]
             )
 
     real, loop = api.service.database.reading, threading.current_thread()
@@ -237,8 +237,8 @@ def test_the_event_loop_answers_hits_in_memory_and_never_asks_the_database(api, 
 
     api.upload("p", layers(3))
     judge(api, trial(transposed(2)), Verdict("correct", "host", ""))
-    assert from_memory(1) == []
-    api.lookup("p", TARGET, transposed(1))
-    assert from_memory(99) == from_memory(3, "cuda") == []
     [outcome] = wait_until(lambda: from_memory(2), "the verdicts to be loaded")
     assert json.loads(outcome.json)["verdicts"][0]["verdict"] == "correct"
+    assert from_memory(99) == from_memory(3, "cuda") == []
+    api.post("p/drafts/d", trial(transposed(4)))
+    assert from_memory(1, source="p@draft:d") == from_memory(1, source="p@v9.99") == []

@@ -84,6 +84,10 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     for kind in problems.HANDLED:
         app.add_exception_handler(kind, _respond_to_error)
     app.add_exception_handler(CallerGone, _respond_to_nobody)
+    # As Starlette's own routes, lookups are spared FastAPI's reading of parameters, which costs
+    # as much as an answer. Their FastAPI router then only describes them.
+    app.add_route(lookups.PATH, lookups.look_up_one, ["GET"])
+    app.add_route(lookups.PATH, lookups.look_up_many, ["POST"])
     for module in (lookups, operations):
         app.include_router(module.router)
     for module in (packages, publishing, drafts, misses, tunings, tasks, validations, files):

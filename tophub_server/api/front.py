@@ -66,7 +66,7 @@ class Front:
         try:
             await (self._refusal(scope, path) or self._app)(scope, receive, noting_status)
         finally:
-            self._record(scope, method, status, time.perf_counter() - start)
+            self._record(scope, path, method, status, time.perf_counter() - start)
 
     def _limited(self, scope: Scope, path: str, receive: Receive) -> Receive:
         """FastAPI parses a body before it asks who sent it, so a long one must show a token."""
@@ -109,8 +109,9 @@ class Front:
             return RedirectResponse(login, 303)
         return problem(401, "reads are closed here: send `Authorization: Bearer TOKEN`")
 
-    def _record(self, scope: Scope, method: str, status: int, seconds: float) -> None:
-        route = getattr(scope.get("route"), "path", "other")
+    def _record(self, scope: Scope, path: str, method: str, status: int, seconds: float) -> None:
+        # FastAPI names only its own routes. Starlette's have no parameters in their paths here.
+        route = getattr(scope.get("route"), "path", path if "endpoint" in scope else "other")
         label = method if method in _METHODS else "other"
         self._context.metrics.requests(label, route, status).observe(seconds)
         is_routine = (status < 400 or status == CALLER_GONE) and (

@@ -19,6 +19,8 @@ from tophub_server.core.matching.pick import Prefer
 from tophub_server.core.targets.parsing import MAX_TARGET_CHARS
 from tophub_server.service.lookups.cached import Ask, Outcome, Scope
 
+PATH = "/v1/lookup"
+
 router = APIRouter(tags=["lookups"], responses={**documented(404), **NOT_MODIFIED})
 
 _FLAGS = {"suggest": False, "same_model": False, "count": True, "missing_ok": False}
@@ -78,7 +80,7 @@ _PARAMETERS = [
 _BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/LookupRequest"}}}
 
 
-@router.get("/v1/lookup", response_model=schemas.Result, openapi_extra={"parameters": _PARAMETERS})
+@router.get(PATH, response_model=schemas.Result, openapi_extra={"parameters": _PARAMETERS})
 async def look_up_one(request: Request) -> Response:
     """Look up one workload. A miss is a 200 too, and its findings say why."""
     scope, ask, count = _parse_query_string(request.scope["query_string"])
@@ -87,7 +89,7 @@ async def look_up_one(request: Request) -> Response:
 
 
 @router.post(
-    "/v1/lookup",
+    PATH,
     response_model=schemas.Results,
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )

@@ -15,8 +15,9 @@ class MemoryCache(Generic[Value]):
         self._held: cachetools.LRUCache[Hashable, Value] = cachetools.LRUCache(
             capacity, lambda value: min(weigh(value), capacity)
         )
-        self._lock = threading.Condition()
-        once = cachetools.cached(self._held, lambda key, _: key, condition=self._lock)
+        self._lock = threading.Lock()
+        made = threading.Condition(self._lock)
+        once = cachetools.cached(self._held, lambda key, _: key, condition=made)
         self._obtain: Callable[..., Value] = once(lambda _, make: make())
 
     def get(self, key: Hashable) -> Value | None:

@@ -31,6 +31,7 @@ MAX_LAYERS = 16
 CACHE_BYTES = 32 << 20
 MAX_LISTED_BYTES = 8192
 """Anybody can add to the miss list, so it limits a workload. A real one has a few hundred bytes."""
+_LOOP_SECONDS = 0.005
 _SLICE_SECONDS = 0.01
 _USUAL_ASK_BYTES = 4096
 _USUAL_RIVALS = 32
@@ -125,12 +126,12 @@ class Lookups:
         It is for the event loop, since the way to a thread and back costs more than a hit does.
         """
         outcomes: list[Outcome] = []
-        self._extend(outcomes, scope, asks, self._hit_in_memory)
+        self._extend(outcomes, scope, asks, self._hit_in_memory, _LOOP_SECONDS)
         return outcomes
 
     def answer_more(self, scope: Scope, asks: Sequence[Ask], outcomes: list[Outcome]) -> None:
         """Adds to `outcomes` those of the next asks, for one slice of time."""
-        self._extend(outcomes, scope, asks, self.result)
+        self._extend(outcomes, scope, asks, self.result, _SLICE_SECONDS)
 
     def _extend(
         self,
@@ -138,8 +139,9 @@ class Lookups:
         scope: Scope,
         asks: Sequence[Ask],
         answer: Callable[[Scope, Ask], tuple[Query, Result] | None],
+        seconds: float,
     ) -> None:
-        generation, due = self._catalog.generation, time.monotonic() + _SLICE_SECONDS
+        generation, due = self._catalog.generation, time.monotonic() + seconds
         for ask in asks[len(outcomes) :]:
             key = generation, scope, ask
             if (outcome := self._outcomes.get(key)) is None:
@@ -157,7 +159,10 @@ class Lookups:
     def _hit_in_memory(self, scope: Scope, ask: Ask) -> tuple[Query, Result] | None:
         if len(ask.workload) + len(ask.described) + len(ask.target) > _USUAL_ASK_BYTES:
             return None
-        sources = self._sources.get(self._sources_key(scope, ask))
+        key = self._sources_key(scope, ask)
+        sources = self._sources.get(key)
+        if sources is None and all(map(self._catalog.is_published, scope.packages)):
+            sources = self._sources.put(key, self._find(scope, key.default))
         if sources is None or len(sources.formats) > 1:
             return None
         layers = []

@@ -130,6 +130,14 @@ class Catalog:
         """The version that `package` or `package@version` names."""
         return self.version(*parse_source(text))
 
+    def is_published(self, source: str) -> bool:
+        """Whether `package` or `package@version` names a version that this process knows."""
+        try:
+            self.source(source)
+        except (NotFound, BadInput):
+            return False
+        return True
+
     def matching(self, pattern: str) -> list[Version]:
         """The newest version of each package that fits a pattern such as `starter-*`."""
         name, _, number = pattern.partition("@")
