@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.pages import judge
 from tests.support.trials import TARGET, codes, transposed, trial
-from tophub_server.core.verdicts import RULES_VERSION, Judged, Verdict, ruling
+from tophub_server.core.verdicts import RETRACTED, Judged, Verdict, ruling
 from tophub_server.service.eligibility import Eligibility, History, refutes
 
 
@@ -40,28 +40,18 @@ def test_nothing_is_correct_that_did_not_run():
         verdict("correct", "compiled")
 
 
-@pytest.mark.parametrize(
-    ("outcome", "reason", "metrics"),
-    [
-        ("wrong_result", "thread reads a[1], which is stale: the latest fill left it out", {}),
-        ("illegal", "a block needs 65,536 bytes of shared memory", {"device_limit": True}),
-        ("crashed", "the kernel failed as it ran: Symbols not found: gemm_1", {}),
-        ("crashed", "cuLaunchKernel failed with CUDA_ERROR_OUT_OF_MEMORY", {}),
-    ],
-)
-def test_a_verdict_of_a_retracted_rule_stops_refuting(outcome, reason, metrics):
-    def bars(reason, **more):
-        judged = Judged(Verdict(outcome, "emulated", reason, metrics | more), "meta_schedule")
+def test_a_verdicts_code_retracts_it_and_its_words_do_not():
+    def bars(code):
+        verdict = Verdict("wrong_result", "emulated", "it reads a[1], which is stale", code=code)
 
         class Stored(History):
             def faulted(self):
-                return {7: [judged]}
+                return {7: [Judged(verdict, "meta_schedule")]}
 
         return SimpleNamespace(schedule=7, cost=1) in Eligibility(Stored()).unpublishable("p")
 
-    assert not bars(reason)
-    assert bars(reason, rules_version=RULES_VERSION)
-    assert bars("4 of 8 outputs differ from the reference")
+    assert not bars(RETRACTED)
+    assert bars("undefined_behaviour")
 
 
 def test_a_record_that_is_slower_than_the_default_config_is_served_with_a_warning(api):

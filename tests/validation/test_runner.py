@@ -57,12 +57,14 @@ def test_records_run_side_by_side(planted):
 def test_a_kernel_that_crashes_costs_one_verdict(planted):
     verdicts = validate(cpu_line(size=2), cpu_line("segfault", 4), cpu_line(size=6))
     assert outcomes(verdicts) == [CORRECT, ("crashed", "host"), CORRECT]
+    assert (verdicts[1].code, verdicts[1].fields) == ("process_ended", {"cause": "SIGSEGV"})
     assert "SIGSEGV, while the kernel ran" in verdicts[1].reason
 
 
 def test_an_endless_loop_costs_one_verdict_and_its_process_is_ended(planted):
     verdicts = validate(cpu_line("endless", 4), cpu_line(size=6), timeout=6)
     assert outcomes(verdicts) == [("timeout", None), CORRECT]
+    assert (verdicts[0].code, verdicts[0].fields) == ("time_limit", {"seconds": 6})
     assert "6 s, while the kernel ran" in verdicts[0].reason
     assert is_gone(runs(planted)[0][0])
 

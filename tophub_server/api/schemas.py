@@ -106,6 +106,8 @@ class Verdict(BaseModel):
     line: int
     verdict: Outcome
     evidence: Evidence | None
+    code: str = Field(description="The cause, for programs.", examples=["outputs_differ"])
+    fields: dict[str, Any] = Field(description="The facts that the reason names.")
     reason: str
     metrics: dict[str, Any]
     engine: Engine

@@ -1,28 +1,64 @@
 """Verdicts: what running a record showed, and how it was run."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 Outcome = Literal["correct", "wrong_result", "illegal", "crashed", "timeout", "unsupported"]
 Evidence = Literal["device", "host", "emulated", "simulated", "compiled", "static"]
 Engine = Literal["current", "legacy"]
+
+_Wrong = Literal["outputs_differ", "stray_write", "undefined_behaviour"]
+_Illegal = Literal[
+    "invalid_operator",
+    "unusable_config",
+    "out_of_bounds",
+    "device_limit",
+    "replay_failed",
+    "build_failed",
+    "hardware_rule",
+    "simulator_trap",
+]
+_Crashed = Literal["run_failed", "process_ended", "memory_limit", "worker_lost"]
+FaultCode = _Wrong | _Illegal | _Crashed
+LackCode = Literal[
+    "unreadable_record",
+    "no_template",
+    "no_reference",
+    "known_fault",
+    "too_large",
+    "not_emulated",
+    "inconclusive",
+    "other_release",
+    "cannot_build",
+    "not_installed",
+    "not_enabled",
+    "no_device",
+    "unreachable",
+    "out_of_memory",
+    "engine_failed",
+]
+Code = Literal["outputs_equal", "time_limit"] | FaultCode | LackCode
+"""The cause of a verdict, for programs to read. Each code belongs to one outcome."""
+OUTCOMES: dict[str, Outcome] = {
+    "outputs_equal": "correct",
+    "time_limit": "timeout",
+    **dict.fromkeys(get_args(_Wrong), "wrong_result"),
+    **dict.fromkeys(get_args(_Illegal), "illegal"),
+    **dict.fromkeys(get_args(_Crashed), "crashed"),
+    **dict.fromkeys(get_args(LackCode), "unsupported"),
+}
+UNSTATED = "unstated"
+"""The code of a verdict that a release without codes made, and whose cause is not known."""
+RETRACTED = "retracted"
+"""The code that a migration gives to a fault whose rule has proved wrong. It does not count."""
 
 FAULTS = ("wrong_result", "illegal", "crashed")
 _STRENGTH = {"device": 5, "simulated": 4, "host": 3, "emulated": 3, "compiled": 2, "static": 1}
 _NOISE = 1.1
 
 RULES_VERSION = 2
-"""A fault carries it in its metrics. Raise it when a rule proves wrong, and retract that rule."""
-_RETRACTED = {
-    # The version that dropped them, and how their reasons read.
-    2: re.compile(
-        "which is stale|which was never written|which it never wrote"  # Pipelines; unused cells.
-        r"|writes \S+], which|red_buf"  # Threads that write one value; a warp's sum, in step.
-        "|Symbols not found|OUT_OF_MEMORY|out of memory"  # A lack of the machine.
-    ),
-}
+"""A fault carries it in its metrics, so that a migration can find those of a wrong rule."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +72,20 @@ class Verdict:
     tvm_version: str | None = None
     device: str | None = None
     """What it ran on: a processor, a GPU or a VTA configuration."""
+    code: str = UNSTATED
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The facts that the reason names, for programs to read."""
+
+    @classmethod
+    def of(
+        cls,
+        code: Code,
+        evidence: Evidence | None,
+        reason: str,
+        metrics: dict[str, Any] | None = None,
+        **fields: Any,
+    ) -> "Verdict":
+        return cls(OUTCOMES[code], evidence, reason, metrics or {}, code=code, fields=fields)
 
     def __post_init__(self) -> None:
         if self.verdict == "correct" and self.evidence in ("compiled", "static", None):
@@ -46,6 +96,8 @@ class Verdict:
             "line": self.line,
             "verdict": self.verdict,
             "evidence": self.evidence,
+            "code": self.code,
+            "fields": self.fields,
             "reason": self.reason,
             "metrics": self.metrics,
             "engine": self.engine,
@@ -64,12 +116,14 @@ class Judged(NamedTuple):
 
 
 def ruling(verdicts: Sequence[Verdict]) -> Verdict | None:
-    """Of verdicts listed oldest first: `legacy` outranks, then stronger evidence, then the newer.
+    """The verdict that counts, of those listed oldest first.
+
+    `legacy` outranks, then stronger evidence, then the newer.
 
     One that shows nothing about the record (a time limit, a lack of ours) outranks no other.
     One that was reached by a rule now known to be wrong does not count.
     """
-    standing = [verdict for verdict in verdicts if not is_retracted(verdict)]
+    standing = [verdict for verdict in verdicts if verdict.code != RETRACTED]
     return max(reversed(standing), key=_rank, default=None)
 
 
@@ -79,18 +133,6 @@ def slower_than_default(verdict: Verdict) -> str | None:
     if verdict.evidence == "device" and tuned and default and tuned > default * _NOISE:
         return f"it took {tuned:.3g} s, and TVM's default config {default:.3g} s"
     return None
-
-
-def rules_version(verdict: Verdict) -> int:
-    return int(verdict.metrics.get("rules_version", 1))
-
-
-def is_retracted(verdict: Verdict) -> bool:
-    version = rules_version(verdict)
-    return verdict.verdict in FAULTS and any(
-        version < dropped and reasons.search(verdict.reason)
-        for dropped, reasons in _RETRACTED.items()
-    )
 
 
 def _rank(verdict: Verdict) -> tuple[bool, bool, int]:

@@ -45,7 +45,8 @@ class TvmDevice:
             try:
                 self.session = tvm.rpc.connect(host, port, session_timeout=_SESSION_SECONDS)
             except (RuntimeError, OSError) as error:
-                raise Refusal(f"cannot reach {self.name}: {summary(error)}") from None
+                reason = f"cannot reach {self.name}: {summary(error)}"
+                raise Refusal(reason, "unreachable", address=f"{host}:{port}") from None
         self.kind = kind
         self.handle = (self.session or tvm).device(kind, 0)
 
@@ -90,13 +91,15 @@ class TvmDevice:
                 self.session.upload(str(path))
                 return self.session.load_module(path.name)
             except RuntimeError as error:
-                raise Refusal(f"{self.name} cannot load the kernel: {summary(error)}") from None
+                reason = f"{self.name} cannot load the kernel: {summary(error)}"
+                raise Refusal(reason, "no_device") from None
 
     def tensor(self, array: Any) -> Any:
         try:
             return _new_tensor(array, self.handle)
         except RuntimeError as error:
-            raise Refusal(f"{self.name} cannot hold the tensors: {summary(error)}") from None
+            reason = f"{self.name} cannot hold the tensors: {summary(error)}"
+            raise Refusal(reason, "out_of_memory") from None
 
     def timer(
         self,

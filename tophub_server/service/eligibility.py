@@ -17,7 +17,6 @@ from tophub_server.core.verdicts import (
     FAULTS,
     Judged,
     Verdict,
-    rules_version,
     ruling,
     slower_than_default,
 )
@@ -181,13 +180,7 @@ def _ruling_in(source: str, judged: Sequence[Judged]) -> Verdict | None:
         return fnmatchcase(source if "@" in pattern else source.partition("@")[0], pattern)
 
     in_scope = (j for j in judged if j.scope is None or any(map(applies, j.scope)))
-    return ruling([j.verdict for j in in_scope if not _took_dynamic_for_static(j)])
-
-
-def _took_dynamic_for_static(judged: Judged) -> bool:
-    """The first rules held all shared memory to the static limit. Only a program has any other."""
-    verdict, is_program = judged.verdict, traits_of(judged.template).is_program
-    return is_program and rules_version(verdict) < 2 and "bytes of shared memory" in verdict.reason
+    return ruling([j.verdict for j in in_scope])
 
 
 def refutes(verdict: Verdict, template: str) -> bool:

@@ -240,6 +240,8 @@ verdicts = Table(
     Column("schedule", BigInteger, index=True),
     Column("template", Text),
     Column("scope", JSON(none_as_null=True)),
+    Column("code", Text, nullable=False, server_default="unstated"),
+    Column("fields", JSON, nullable=False, server_default="{}"),
     CheckConstraint(
         "verdict <> 'correct' OR "
         "coalesce(evidence, '') IN ('device', 'host', 'emulated', 'simulated')",

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import fields
 
 from sqlalchemy import ColumnElement, bindparam, exists, insert, select, update
 
@@ -12,7 +13,7 @@ from tophub_server.store.contents import PAGE
 from tophub_server.store.database import Connection, bump
 from tophub_server.store.tables import lines, verdicts
 
-_FIELDS = ("verdict", "evidence", "reason", "metrics", "engine", "tvm_version", "device")
+_FIELDS = [field.name for field in fields(Verdict) if field.name != "line"]
 
 
 def add(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import msgspec
 
@@ -13,7 +13,7 @@ from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Record
 from tophub_server.core.records.keys import freeze
 from tophub_server.core.targets import Target, parse_target
-from tophub_server.core.verdicts import Verdict
+from tophub_server.core.verdicts import OUTCOMES, Code, Verdict
 from tophub_server.execution.protocol import Refusal
 
 _P = ParamSpec("_P")
@@ -77,9 +77,9 @@ class Case:
 
 
 def verdict_of(refusal: Refusal) -> Verdict:
-    """The verdict that a refusal stands for, which is `unsupported` unless the record failed."""
-    fields = {"verdict": "unsupported", "evidence": None, **refusal.fields}
-    return Verdict(reason=str(refusal), **fields)
+    """The verdict that a refusal stands for. One with no verdict's code shows nothing."""
+    code = cast(Code, refusal.code if refusal.code in OUTCOMES else "engine_failed")
+    return Verdict.of(code, reason=str(refusal), **{"evidence": None, **refusal.fields})
 
 
 def refusals_as_verdicts(check: Callable[_P, Verdict]) -> Callable[_P, Verdict]:

@@ -24,14 +24,14 @@ def _verdict(engine: str, case: Case) -> Verdict:
         module = importlib.import_module(f"tophub_server.validation.engines.{engine}")
         verdict: Verdict = module.validate(case)
     except UnusableConfig as error:
-        return Verdict("illegal", "static", str(error))
+        return Verdict.of("unusable_config", "static", str(error))
     except ModuleNotFoundError as error:
         if error.name not in _OPTIONAL_MODULES:
             raise
         reason = f"{error.name} is not installed; run pip install 'tophub-server[validate]'"
-        return Verdict("unsupported", None, reason)
+        return Verdict.of("not_installed", None, reason, module=error.name)
     except MemoryError:
-        return Verdict("unsupported", None, "this machine has too little memory to run it")
+        return Verdict.of("out_of_memory", None, "this machine has too little memory to run it")
     return verdict
 
 

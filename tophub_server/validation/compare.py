@@ -6,14 +6,14 @@ while a tap that is dropped, doubled or misplaced moves a sum by at least `SMALL
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tophub_server.core.operators.family import Operator
 from tophub_server.core.operators.signatures import Tensor
-from tophub_server.core.verdicts import Evidence, Outcome, Verdict
+from tophub_server.core.verdicts import Code, Evidence, Verdict
 from tophub_server.validation.references import Array, is_integer
 
 SMALLEST_PRODUCT = 0.25
@@ -40,14 +40,17 @@ class OutputComparison:
     """The largest absolute difference allowed; zero for integers."""
     reason: str
     """A clause for a verdict, whichever way it went."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """What the reason says of a difference."""
 
     @property
     def metrics(self) -> dict[str, float]:
         return {"max_error": self.max_error, "tolerance": self.tolerance}
 
     def verdict(self, evidence: Evidence, *notes: str, **metrics: Any) -> Verdict:
-        outcome: Outcome = "correct" if self.ok else "wrong_result"
-        return Verdict(outcome, evidence, "; ".join([self.reason, *notes]), self.metrics | metrics)
+        code: Code = "outputs_equal" if self.ok else "outputs_differ"
+        reason = "; ".join([self.reason, *notes])
+        return Verdict.of(code, evidence, reason, self.metrics | metrics, **self.fields)
 
 
 def seeded_inputs(tensors: Sequence[Tensor], seed: int, out_dtype: str = "") -> list[Array]:
@@ -124,7 +127,8 @@ def _epsilon(array: Array) -> float:
 def _judge(actual: Array, expected: Array, tolerance: float) -> OutputComparison:
     if actual.shape != expected.shape:
         reason = f"the output has the shape {actual.shape}, not {expected.shape}"
-        return OutputComparison(False, 0.0, tolerance, reason)
+        shapes = {"shape": list(actual.shape), "expected_shape": list(expected.shape)}
+        return OutputComparison(False, 0.0, tolerance, reason, shapes)
     with np.errstate(invalid="ignore", over="ignore"):
         errors = np.asarray(np.abs(actual.astype("float64") - expected.astype("float64")))
     # NaN fails both tests. Equality admits an expected infinity, and is exact for int64.
@@ -139,9 +143,11 @@ def _judge(actual: Array, expected: Array, tolerance: float) -> OutputComparison
             True, max_error, tolerance, f"the output equals the reference {how}"
         )
     first = tuple(int(index) for index in np.unravel_index(np.argmin(right), actual.shape))
+    wrong = int(np.count_nonzero(~right))
     reason = (
-        f"{np.count_nonzero(~right):,} of {actual.size:,} outputs differ from the reference; "
+        f"{wrong:,} of {actual.size:,} outputs differ from the reference; "
         f"the first, at {list(first)}, is {float(actual[first]):.7g}, "
         f"not {float(expected[first]):.7g}"
     )
-    return OutputComparison(False, max_error, tolerance, reason)
+    fields = {"wrong": wrong, "outputs": actual.size, "first": list(first)}
+    return OutputComparison(False, max_error, tolerance, reason, fields)

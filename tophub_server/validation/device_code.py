@@ -25,6 +25,9 @@ _TEXEL = 4
 class NotEmulated(Unsupported):
     """The kernel uses something that the emulator lacks."""
 
+    def __init__(self, reason: str) -> None:
+        super().__init__("not_emulated", reason)
+
 
 class Writer:
     def __init__(self) -> None:

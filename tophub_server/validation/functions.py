@@ -32,7 +32,7 @@ def _buffer(region: Any) -> Any:
 
 def _static(extent: Any) -> int:
     if type(extent).__name__ != "IntImm":
-        raise Unsupported("its shapes are symbolic")
+        raise Unsupported("no_reference", "its shapes are symbolic")
     return int(extent.value)
 
 

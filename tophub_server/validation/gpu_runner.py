@@ -165,22 +165,28 @@ def check(packed: bytes) -> dict[str, Any]:
         gpu = Gpu()
         seconds = gpu.run(images, job["kernels"], arrays, job["output"])
     except (DriverError, OutOfMemory) as error:
-        return _verdict("unsupported", None, str(error))
+        code = "out_of_memory" if isinstance(error, OutOfMemory) else "no_device"
+        return _verdict("unsupported", code, None, str(error))
     except KernelFailed as error:
-        return _verdict("crashed", "device", str(error), gpu.name)
+        return _verdict("crashed", "run_failed", "device", str(error), gpu.name)
     errors = np.abs(arrays[job["output"]].astype("float64") - expected)
     wrong = np.count_nonzero(~(errors <= job["tolerance"]))
     if wrong:
         reason = f"{wrong:,} of {errors.size:,} outputs differ from the reference"
-        return _verdict("wrong_result", "device", reason, gpu.name)
+        return _verdict("wrong_result", "outputs_differ", "device", reason, gpu.name)
     reason = f"the output equals the reference, in {seconds * 1e6:,.1f} us"
-    return _verdict("correct", "device", reason, gpu.name, time_s=seconds)
+    return _verdict("correct", "outputs_equal", "device", reason, gpu.name, time_s=seconds)
 
 
 def _verdict(
-    verdict: str, evidence: str | None, reason: str, device: str | None = None, **metrics: Any
+    verdict: str,
+    code: str,
+    evidence: str | None,
+    reason: str,
+    device: str | None = None,
+    **metrics: Any,
 ) -> dict[str, Any]:
-    fields = {"verdict": verdict, "evidence": evidence, "reason": reason}
+    fields = {"verdict": verdict, "evidence": evidence, "code": code, "reason": reason}
     return {**fields, "metrics": metrics, "device": device}
 
 
@@ -190,9 +196,10 @@ def _check_apart(archive: str, member: str) -> dict[str, Any]:
     try:
         return dict(json.loads(subprocess.check_output(command, timeout=_TIMEOUT_SECONDS)))
     except subprocess.TimeoutExpired:
-        return _verdict("timeout", None, f"no answer within {_TIMEOUT_SECONDS} s")
+        return _verdict("timeout", "time_limit", None, f"no answer within {_TIMEOUT_SECONDS} s")
     except subprocess.CalledProcessError as error:
-        return _verdict("crashed", None, f"the process ended with status {error.returncode}")
+        reason = f"the process ended with status {error.returncode}"
+        return _verdict("crashed", "process_ended", None, reason)
 
 
 def main() -> int:

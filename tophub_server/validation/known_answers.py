@@ -62,9 +62,12 @@ class KnownAnswer:
             is_rounded = actual[number].dtype.kind != "f" and self.epsilon and self.terms > 1
             if is_rounded and number in self.outputs:
                 raise Unsupported(
-                    f"{reason}; but integers made from float sums may round either way"
+                    "inconclusive",
+                    f"{reason}; but integers made from float sums may round either way",
                 )
-            return replace(comparison, reason=reason)
+            return replace(
+                comparison, reason=reason, fields=comparison.fields | {"argument": number}
+            )
         return max((comparisons[number] for number in self.outputs), key=lambda c: c.max_error)
 
     def _compare(self, number: int, actual: Array) -> compare.OutputComparison:
@@ -95,12 +98,12 @@ def pose(function: Function, build: Callable[[], RunOnce], seed: int) -> KnownAn
         expected = reference(inputs)
     pairs = zip(inputs, expected, strict=True)
     if not any(np.any((before != after) & ~np.isnan(after)) for before, after in pairs):
-        raise Unsupported("the unscheduled function writes no number on our inputs")
+        raise Unsupported("no_reference", "the unscheduled function writes no number on our inputs")
 
     outputs, terms = function.outputs, function.terms
     epsilon = max((compare.EPSILON.get(name, 0.0) for name in function.stored_types), default=0.0)
     if not outputs:
-        raise Unsupported("the function has no blocks that say what it writes")
+        raise Unsupported("no_reference", "the function has no blocks that say what it writes")
     moves = _sensitivity(reference, inputs, expected, epsilon) if epsilon and terms > 1 else {}
     sensitivity = {number: moves.get(number, 0.0) for number in outputs}
     blank = tuple(number for number in outputs if number not in function.read)
@@ -111,12 +114,12 @@ def _check_size(function: Function) -> None:
     size = 0
     for shape, dtype in function.tensors:
         if dtype not in np.sctypeDict or np.dtype(dtype).kind not in "biuf":
-            raise Unsupported(f"NumPy has no type {dtype}")
+            raise Unsupported("no_reference", f"NumPy has no type {dtype}")
         size += math.prod(shape) * np.dtype(dtype).itemsize
     if size > MAX_BYTES:
-        raise Unsupported(f"its arguments take more than {MAX_BYTES >> 20:,} MiB")
+        raise Unsupported("too_large", f"its arguments take more than {MAX_BYTES >> 20:,} MiB")
     if function.steps > MAX_STEPS:
-        raise Unsupported("the unscheduled function would take minutes")
+        raise Unsupported("too_large", "the unscheduled function would take minutes")
 
 
 def _sensitivity(

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import msgspec
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
 from tophub_server.core.registry import BUILTIN, Registry
-from tophub_server.core.verdicts import FAULTS, RULES_VERSION, Verdict
+from tophub_server.core.verdicts import FAULTS, RULES_VERSION, Code, Verdict
 from tophub_server.execution.children import (
     Child,
     ChildLost,
@@ -21,7 +21,6 @@ from tophub_server.execution.children import (
     Raised,
     Stopped,
     Terminated,
-    TimedOut,
     clean_environment,
 )
 from tophub_server.execution.machine import child_count, child_memory_mib, core_count
@@ -143,7 +142,8 @@ class Runner:
         if is_lack_of_current and self._options.spare_python:
             second = self._confirmed(work.for_legacy())
             both = f"{verdict.reason}; with the legacy engine: {second.reason}"
-            verdict = replace(verdict, reason=both) if second.verdict == "unsupported" else second
+            is_final = second.verdict != "unsupported" or second.code == "unreachable"
+            verdict = second if is_final else replace(verdict, reason=both)
         if self._journal:
             self._journal.add(work.identity, verdict)
         return verdict
@@ -185,13 +185,11 @@ class Runner:
 
 
 def _without_answer(failure: CallFailed, engine: str) -> Verdict:
-    if isinstance(failure, TimedOut):
-        return Verdict("timeout", None, str(failure))
     if isinstance(failure, ChildLost):
-        return Verdict("crashed", failure.culprit, str(failure))
+        return Verdict.of(cast(Code, failure.code), failure.culprit, str(failure), **failure.fields)
     where = f" (in {failure.fields['at']})" if isinstance(failure, Raised) else ""
     reason = f"the {engine} engine failed, which says nothing about the record: {failure}{where}"
-    return Verdict("unsupported", None, reason)
+    return Verdict.of("engine_failed", None, reason, **failure.fields)
 
 
 def _may_corrupt(verdict: Verdict) -> bool:

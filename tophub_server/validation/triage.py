@@ -85,27 +85,30 @@ def prepare(
     try:
         target = parse_target(record.target)
     except BadInput as error:
-        return _unsupported(str(error))
+        return Verdict.of("unreadable_record", None, str(error))
     case = Case(record, registry.signature(record.key), target, options)
     if os.name != "posix":
-        return _unsupported("validation needs Linux or macOS")
+        return Verdict.of("not_installed", None, "validation needs Linux or macOS")
     if record.traits.is_program:
         return _prepare_replay(case, modules)
     if record.traits.hashed:
         title = record.traits.title
-        return _unsupported(f"an {title} record names its computation but does not hold it")
+        reason = f"an {title} record names its computation but does not hold it"
+        return Verdict.of("no_reference", None, reason)
     if refusal := _refusal(case, registry):
         return refusal
     backend = backend_of(case.signature.template, target)
     if options.python:
         return Assignment("legacy", case)
     if backend == "cpu" and target.kind not in ("llvm", "c"):
-        return _unsupported(f"no engine runs {case.signature.template} for {target.kind} targets")
+        reason = f"no engine runs {case.signature.template} for {target.kind} targets"
+        return Verdict.of("no_device", None, reason)
     if fault := registry.template_fault(case.signature, record.config):
         # Our rendering lacks the fault, so a run of it would say nothing of what TVM builds.
         if options.spare_python:
             return Assignment(backend, case).for_legacy()
-        return _unsupported(f"{fault.message}; --engine legacy runs TVM's own template")
+        reason = f"{fault.message}; --engine legacy runs TVM's own template"
+        return Verdict.of("known_fault", None, reason)
     return Assignment(backend, case)
 
 
@@ -120,14 +123,10 @@ def remarks(record: Record, registry: Registry) -> list[str]:
     return found
 
 
-def _unsupported(reason: str) -> Verdict:
-    return Verdict("unsupported", None, reason)
-
-
 def _prepare_replay(case: Case, modules: Mapping[bytes, bytes]) -> Assignment | Verdict:
     module = modules.get(FORMATS[case.record.format].attachment(case.record) or b"")
     if module is None:
-        return _unsupported("the record's workload is not at hand")
+        return Verdict.of("unreadable_record", None, "the record's workload is not at hand")
     return Assignment(
         "legacy" if case.options.python else "meta_schedule", replace(case, module=module)
     )
@@ -137,15 +136,23 @@ def _refusal(case: Case, registry: Registry) -> Verdict | None:
     signature, name = case.signature, case.record.template
     template = registry.template(name)
     if template is None:
-        return _unsupported(f"{name} is an unknown template, so there is no reference for it")
+        return Verdict.of(
+            "no_template",
+            None,
+            f"{name} is an unknown template, so there is no reference for it",
+            template=name,
+        )
     if flaw := signature.family == "unknown" and registry.flaw(case.record.key):
-        return _unsupported(f"the key is malformed, and has no one repair: {flaw}")
+        reason = f"the key is malformed, and has no one repair: {flaw}"
+        return Verdict.of("unreadable_record", None, reason)
     if signature.is_opaque:
-        return _unsupported(f"there is no reference for this use of {name}")
+        return Verdict.of("no_reference", None, f"there is no reference for this use of {name}")
     if fault := registry.operator_fault(signature):
-        return Verdict("illegal", "static", f"no such operator can exist: {fault}")
-    obstacle = _unusable_tensor(signature) or _too_large(template, signature)
-    return _unsupported(obstacle) if obstacle else None
+        return Verdict.of("invalid_operator", "static", f"no such operator can exist: {fault}")
+    if obstacle := _unusable_tensor(signature):
+        return Verdict.of("no_reference", None, obstacle)
+    excess = _too_large(template, signature)
+    return Verdict.of("too_large", None, excess) if excess else None
 
 
 def _unusable_tensor(signature: Signature) -> str | None:
@@ -157,14 +164,15 @@ def _unusable_tensor(signature: Signature) -> str | None:
             return f"{name} is {show_value(value)}, and a symbolic extent gives no size to run"
         if dtype not in _DTYPES:
             return f"{name} is of type {dtype}, for which there is no reference"
-        if math.prod(shape) > MAX_ELEMENTS:
-            return f"{name} has more than {MAX_ELEMENTS:,} elements, the limit for a run"
     if signature.get("out_dtype", "float32") not in _DTYPES:
         return f"the output is of type {signature['out_dtype']}, for which there is no reference"
     return None
 
 
 def _too_large(template: Template, signature: Signature) -> str | None:
+    for name, value in signature.fields:
+        if is_tensor(value) and math.prod(value[1]) > MAX_ELEMENTS:
+            return f"{name} has more than {MAX_ELEMENTS:,} elements, the limit for a run"
     elements, products = template.operator_family.run_size(template.layouts, dict(signature.fields))
     if elements > MAX_ELEMENTS:
         return f"it needs a tensor of more than {MAX_ELEMENTS:,} elements, the limit for a run"

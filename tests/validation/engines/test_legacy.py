@@ -136,7 +136,8 @@ def test_each_layout_is_compared_with_numpy(runner, key, knobs):
 def test_a_block_that_makes_tvm_drop_channels_is_a_wrong_result(runner):
     key, _ = OPERATORS["plain NCHWc"]
     verdict = judge(runner, log_line("llvm", key, [*NCHWC_KNOBS, split("tile_oc", 3)]))
-    assert verdict.verdict == "wrong_result"
+    assert (verdict.verdict, verdict.code) == ("wrong_result", "outputs_differ")
+    assert verdict.fields == {"shape": [1, 2, 6, 6, 3], "expected_shape": [1, 8, 6, 6]}
 
 
 def test_weights_that_only_the_template_can_read_are_compared_with_it_unscheduled(runner):
@@ -265,8 +266,8 @@ def test_an_rpc_server_that_does_not_answer_says_nothing_about_the_record(legacy
         deaf.bind(("127.0.0.1", 0))
         with legacy_runner(legacy_python, rpc=f"127.0.0.1:{deaf.getsockname()[1]}") as runner:
             verdict = judge(runner, cpu_line())
-    assert verdict.verdict == "unsupported"
-    assert verdict.reason.startswith("cannot reach")
+    assert (verdict.verdict, verdict.code) == ("unsupported", "unreachable")
+    assert verdict.fields["address"] in verdict.reason
 
 
 @pytest.mark.gpu

@@ -240,7 +240,7 @@ def _exit_status(verdicts: Sequence[Verdict], strict: bool) -> int:
     if outcomes - {"correct", "unsupported"}:
         return ANSWER_IS_NO
     for verdict in verdicts:
-        if verdict.verdict == "unsupported" and verdict.reason.startswith("cannot reach"):
+        if verdict.code == "unreachable":
             note(f"tophub: {verdict.reason}")
             return COULD_NOT_RUN
     return ANSWER_IS_NO if strict and "unsupported" in outcomes else 0

@@ -37,7 +37,10 @@ def check_limits(
     kernels = [launch.to_json() for launch in launches]
     if faults := [fault for launch in launches for fault in exceeded_limits(launch, device)]:
         raise RecordFailed(
-            "illegal", evidence, "; ".join(faults), kernels=kernels, device_limit=True
+            "device_limit",
+            evidence,
+            "; ".join(faults),
+            metrics={"kernels": kernels, "device_limit": True},
         )
     return {"kernels": kernels}
 
@@ -57,7 +60,7 @@ def judge(
     try:
         comparison = compare(run(code, arguments, blank, reads))
     except UndefinedBehaviour as fault:
-        return Verdict("wrong_result", "emulated", str(fault))
+        return Verdict.of("undefined_behaviour", "emulated", str(fault))
     if reads.unwritten is None:
         return comparison.verdict("emulated")
     if comparison.ok:

@@ -9,8 +9,9 @@ import numpy as np
 from tophub_server.core.errors import BadInput
 from tophub_server.core.operators.matmul import MatrixProduct
 from tophub_server.core.verdicts import Verdict
-from tophub_server.validation.case import Case
+from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import compare
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.references import Array, convolve, multiply
 from tophub_server.vta import host
 from tophub_server.vta.faults import Violation, explain
@@ -26,15 +27,17 @@ MAX_INSTRUCTIONS = 1 << 23
 MAX_DRAM_BYTES = 1 << 28
 
 
+@refusals_as_verdicts
 def validate(case: Case) -> Verdict:
-    if case.signature.template not in TEMPLATES or case.signature.family == "unknown":
-        return Verdict("unsupported", None, f"no VTA lowering reads {case.signature.template}")
+    name = case.signature.template
+    if name not in TEMPLATES or case.signature.family == "unknown":
+        raise Unsupported("no_template", f"no VTA lowering reads {name}", template=name)
     config = case.options.vta_config
     try:
         hardware = from_model(case.target.model) if config is None else from_config(config)
         verdict = _judge(case, hardware)
     except BadInput as error:
-        return Verdict("unsupported", None, str(error))
+        return Verdict.of("no_device", None, str(error))
     if hardware.assumed:
         note = f"-model={case.target.model} describes no hardware, so TVM's default was assumed"
         verdict = replace(verdict, reason=f"{verdict.reason}; {note}")
@@ -50,19 +53,19 @@ def run(program: VtaProgram, layer: VtaLayer, seed: int = 0) -> Verdict:
     metrics: dict[str, Any] = {**result.counters, "instructions": len(program.stream)}
     trapped = f"the simulator reports {result.trap.kind}: {result.trap}" if result.trap else ""
     if not result.finished:
-        return Verdict("illegal", "simulated", trapped, metrics)
+        return Verdict.of("simulator_trap", "simulated", trapped, metrics)
 
     actual = host.read_output(program, layer, dram)
     comparison = compare(actual, expected(layer, hardware, data, kernel))
     metrics["max_error"] = comparison.max_error
     if not comparison.ok:
         reason = "; ".join(filter(None, [comparison.reason, trapped]))
-        return Verdict("wrong_result", "simulated", reason, metrics)
+        return Verdict.of("outputs_differ", "simulated", reason, metrics, **comparison.fields)
     if trapped:
         reason = f"the output was right in this order of execution, but {trapped}"
-        return Verdict("illegal", "simulated", reason, metrics)
+        return Verdict.of("simulator_trap", "simulated", reason, metrics)
     reason = f"{len(program.stream):,} simulated instructions equal NumPy, bit for bit"
-    return Verdict("correct", "simulated", reason, metrics)
+    return Verdict.of("outputs_equal", "simulated", reason, metrics)
 
 
 def _judge(case: Case, hardware: VtaHardware) -> Verdict:
@@ -89,21 +92,23 @@ def _refused(faults: list[Violation], hardware: VtaHardware) -> Verdict:
     sure = [fault for fault in faults if not (hardware.assumed and fault.depends_on_hardware)]
     if not sure:
         reason = f"name the hardware in -model or a vta_config.json: {faults[0].message}"
-        return Verdict("unsupported", None, reason)
+        return Verdict.of("inconclusive", None, reason)
     rules = {"rules": [fault.rule for fault in sure]}
-    return Verdict("illegal", "static", explain(sure), rules)
+    return Verdict.of("hardware_rule", "static", explain(sure), rules)
 
 
 def _check_limits(plan: TilePlan) -> None:
     hardware = plan.hardware
     if {hardware.inp_bits, hardware.wgt_bits} - {8, 16} or hardware.acc_bits != 32:
-        raise BadInput("the simulator takes operands of 8 or 16 bits, and sums of 32")
+        reason = "the simulator takes operands of 8 or 16 bits, and sums of 32"
+        raise Unsupported("not_emulated", reason)
     for what, amount, limit in (
         ("instructions", plan.instructions, MAX_INSTRUCTIONS),
         ("bytes of DRAM", dram_map(plan).end, MAX_DRAM_BYTES),
     ):
         if amount > limit:
-            raise BadInput(f"it needs {amount:,} {what}, and the simulator stops at {limit:,}")
+            reason = f"it needs {amount:,} {what}, and the simulator stops at {limit:,}"
+            raise Unsupported("too_large", reason)
 
 
 def operands(layer: VtaLayer, hardware: VtaHardware, seed: int) -> tuple[Array, Array]:

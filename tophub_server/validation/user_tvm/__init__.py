@@ -13,15 +13,17 @@ def start() -> Any:
     try:
         import tvm
     except Exception as error:
-        raise Unsupported(f"this interpreter cannot import TVM: {summary(error)}") from None
+        reason = f"this interpreter cannot import TVM: {summary(error)}"
+        raise Unsupported("not_installed", reason) from None
     try:
         import tvm.autotvm
         import tvm.topi
     except ImportError as error:
         version = getattr(tvm, "__version__", "of unknown version")
         raise Unsupported(
+            "not_installed",
             f"the legacy engine needs TVM 0.7 to 0.19 with AutoTVM, and this is TVM {version} "
-            f"({summary(error)})"
+            f"({summary(error)})",
         ) from None
     from tophub_server.validation.user_tvm.bench import Bench
 

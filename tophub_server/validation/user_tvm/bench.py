@@ -28,7 +28,7 @@ _LAUNCH_ERRORS = (
     "CL_INVALID_WORK_GROUP_SIZE",
     "CL_INVALID_WORK_ITEM_SIZE",
 )
-_LACKS = ("OUT_OF_MEMORY", "out of memory", "ALLOCATION_FAILURE", "Symbols not found")
+_NO_MEMORY = ("OUT_OF_MEMORY", "out of memory", "ALLOCATION_FAILURE")
 _ACCESS_ERRORS = ("ILLEGAL_ADDRESS", "illegal memory access", "misaligned address")
 
 
@@ -41,15 +41,17 @@ class Bench:
 
     def processor(self, rpc: Any, own_triple: str | None) -> dict[str, Any]:
         if not tvm.get_global_func("target.build.llvm", allow_missing=True):
-            raise Unsupported(f"this TVM {tvm.__version__} was built without LLVM")
+            raise Unsupported("not_installed", f"this TVM {tvm.__version__} was built without LLVM")
         return TvmDevice(rpc).processor(own_triple)
 
     def gpu(self, rpc: Any, kind: str) -> dict[str, Any]:
         if not tvm.get_global_func(f"target.build.{kind}", allow_missing=True):
-            raise Unsupported(f"this TVM {tvm.__version__} was built without {kind}")
+            reason = f"this TVM {tvm.__version__} was built without {kind}"
+            raise Unsupported("not_installed", reason)
         device = TvmDevice(rpc, kind)
         if not device.handle.exist:
-            raise Unsupported(f"this TVM {tvm.__version__} finds no {kind} device on {device.name}")
+            reason = f"this TVM {tvm.__version__} finds no {kind} device on {device.name}"
+            raise Unsupported("no_device", reason)
         gpu = device.handle
         return {"name": str(gpu.device_name), "version": str(gpu.compute_version)}
 
@@ -59,7 +61,8 @@ class Bench:
 
             environment = vta.get_env()
         except Exception as error:
-            raise Unsupported(f"this TVM {tvm.__version__} has no VTA ({summary(error)})") from None
+            reason = f"this TVM {tvm.__version__} has no VTA ({summary(error)})"
+            raise Unsupported("not_installed", reason) from None
         return {
             "board": environment.TARGET,
             "hardware": environment.BITSTREAM,
@@ -138,14 +141,16 @@ class Bench:
                 program = task.lower(target, tuning)
                 if imports_c(program.module):
                     raise Unsupported(
+                        "cannot_build",
                         f"{task.name} calls C source of its own, written for its processor's "
-                        "instructions, which this engine does not compile"
+                        "instructions, which this engine does not compile",
                     )
                 try:
                     return program, self._compile(program, target)
                 except Exception as error:
                     cause = summary(error)
-        raise Unsupported(f"{task.name} lowers, but this TVM cannot compile it: {cause}")
+        reason = f"{task.name} lowers, but this TVM cannot compile it: {cause}"
+        raise Unsupported("cannot_build", reason)
 
     def _compile(self, program: LoweredTemplate, target: Any) -> Any:
         """Most templates give the same program whether or not they are being tuned."""
@@ -181,7 +186,7 @@ class Bench:
         except RuntimeError as error:
             raise _run_failure(error, device, evidence) from None
         if any(damage for _, damage in inspected):
-            raise RecordFailed("wrong_result", evidence, "the kernel wrote outside its buffers")
+            raise RecordFailed("stray_write", evidence, "the kernel wrote outside its buffers")
         return [contents for contents, _ in inspected]
 
 
@@ -210,7 +215,7 @@ def _start_vta(device: TvmDevice) -> Any:
         from vta.testing import simulator
 
         if not simulator.enabled():
-            raise Unsupported("this TVM has no VTA simulator; name a board with --rpc")
+            raise Unsupported("no_device", "this TVM has no VTA simulator; name a board with --rpc")
     clear = device.function("vta.simulator.profiler_clear")
     if clear:
         clear()
@@ -233,13 +238,17 @@ def _arguments(program: LoweredTemplate, device: TvmDevice, folder: Path) -> lis
 def _run_failure(error: RuntimeError, device: TvmDevice, evidence: str | None) -> Refusal:
     text, reason = str(error), f"the kernel failed as it ran: {summary(error)}"
     if device.kind == "ext_dev" and "runtime.cc" in text:
-        return RecordFailed("illegal", evidence, f"VTA's runtime refuses it: {summary(error)}")
-    if any(sign in text for sign in _LACKS):
-        return Unsupported(f"{device.name} cannot run the kernel: {summary(error)}")
+        reason = f"VTA's runtime refuses it: {summary(error)}"
+        return RecordFailed("hardware_rule", evidence, reason)
+    lack = f"{device.name} cannot run the kernel: {summary(error)}"
+    if any(sign in text for sign in _NO_MEMORY):
+        return Unsupported("out_of_memory", lack)
+    if "Symbols not found" in text:
+        return Unsupported("not_installed", lack)
     if any(sign in text for sign in _LAUNCH_ERRORS):
         reason = f"the device refuses the launch: {summary(error)}"
-        return RecordFailed("illegal", evidence, reason, device_limit=True)
+        return RecordFailed("device_limit", evidence, reason, metrics={"device_limit": True})
     if any(sign in text for sign in _ACCESS_ERRORS):
-        return RecordFailed("crashed", evidence, reason)
+        return RecordFailed("run_failed", evidence, reason)
     # A lost connection or a full device looks no different from a crash, so this proves nothing.
-    return RecordFailed("crashed", None, reason)
+    return RecordFailed("run_failed", None, reason)

@@ -42,7 +42,11 @@ class TemplateTask:
         self._own_target = own_target
         self.is_vta = self.name.endswith(".vta")
         if self.name not in TASK_TABLE:
-            raise Unsupported(f"TVM {tvm.__version__} has no template {self.name}")
+            raise Unsupported(
+                "no_template",
+                f"TVM {tvm.__version__} has no template {self.name}",
+                template=self.name,
+            )
 
     def lower(self, target: Any, tuning: bool = False) -> LoweredTemplate:
         """Lower it. With `tuning` it takes its weights ready packed, as when AutoTVM timed it."""
@@ -81,15 +85,18 @@ class TemplateTask:
         cause = f"it needs the knob {error}" if type(error) is KeyError else summary(error)
         if self._lowers(self._config()):
             return Unsupported(
-                f"{self.name} builds for its own target, but not for this one: {cause}"
+                "cannot_build",
+                f"{self.name} builds for its own target, but not for this one: {cause}",
             )
         # VTA's templates say by assertion what the hardware cannot do, such as output padding.
         refused = self.is_vta and type(error) is AssertionError
         if not refused and not self._lowers(FallbackConfigEntity()):
             return Unsupported(
-                f"this TVM's {self.name} refuses the operator with any config: {cause}"
+                "cannot_build",
+                f"this TVM's {self.name} refuses the operator with any config: {cause}",
             )
-        return RecordFailed("illegal", "static", f"{self.name} cannot build this record: {cause}")
+        reason = f"{self.name} cannot build this record: {cause}"
+        return RecordFailed("build_failed", "static", reason)
 
     def _lowers(self, config: Any) -> bool:
         try:

@@ -19,16 +19,17 @@ def load(workload: Any) -> Any:
         module = Workload.from_json(workload).mod
     except Exception as error:
         cause = summary(error)
-        raise Unsupported(f"TVM {tvm.__version__} cannot load its module: {cause}") from None
+        reason = f"TVM {tvm.__version__} cannot load its module: {cause}"
+        raise Unsupported("other_release", reason) from None
     if len(module.functions) != 1:
-        raise Unsupported("its module is not one function")
+        raise Unsupported("no_reference", "its module is not one function")
     return module
 
 
 def facts(module: Any) -> dict[str, Any]:
     (function,) = module.functions.values()
     if not all(parameter in function.buffer_map for parameter in function.params):
-        raise Unsupported("one of its parameters is not a tensor")
+        raise Unsupported("no_reference", "one of its parameters is not a tensor")
     nodes: list[Any] = []
     tvm.tir.stmt_functor.post_order_visit(function.body, nodes.append)
     blocks = [node for node in nodes if isinstance(node, tvm.tir.Block)]
@@ -52,4 +53,5 @@ def lowered(module: Any, trace: Any) -> Any:
         return tvm.lower(function.with_attr("global_symbol", "kernel"), name="kernel")
     except Exception as error:
         cause = summary(error)
-        raise Unsupported(f"TVM {tvm.__version__} cannot replay its trace: {cause}") from None
+        reason = f"TVM {tvm.__version__} cannot replay its trace: {cause}"
+        raise Unsupported("other_release", reason) from None

@@ -26,20 +26,23 @@ class ValidationWork:
     def run(self, task: Task, report: Callable[[Any], None]) -> Any:
         engine, format = task.payload["engine"], task.payload["format"]
         if engine not in self._runners:
-            reason = "the worker has no legacy engine; its operator sets TOPHUB_LEGACY_PYTHON"
+            setting = "TOPHUB_LEGACY_PYTHON"
+            reason = f"the worker has no legacy engine; its operator sets {setting}"
         elif traits_of(format).is_program and not self._runs_programs:
+            setting = "TOPHUB_RUN_META_SCHEDULE"
             reason = (
                 "a MetaSchedule record is a program, and running one is off until the operator "
-                "sets TOPHUB_RUN_META_SCHEDULE=1"
+                f"sets {setting}=1"
             )
         else:
             records = [FORMATS[format].decode(t.encode(), n) for n, t in task.payload["records"]]
             modules = {line_digest(t.encode()): t.encode() for t in task.payload["attachments"]}
             return [v.to_json() for v in self._runners[engine].validate(records, modules)]
-        return _for_each(task, Verdict("unsupported", None, reason))
+        return _for_each(task, Verdict.of("not_enabled", None, reason, setting=setting))
 
     def lost(self, task: Task, reason: str) -> Any:
-        return _for_each(task, Verdict("crashed", None, f"{reason} while they held this record"))
+        reason = f"{reason} while they held this record"
+        return _for_each(task, Verdict.of("worker_lost", None, reason))
 
     def cancel(self) -> None:
         """A record's run is short, so it goes on, and its verdict is dropped."""

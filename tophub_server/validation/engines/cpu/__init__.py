@@ -9,7 +9,7 @@ from tophub_server.autotvm.bounds import out_of_bounds
 from tophub_server.autotvm.cpu import TEMPLATES, render
 from tophub_server.autotvm.cpu.rendering import Rendering, Unimplemented
 from tophub_server.core.operators.family import Operator
-from tophub_server.core.verdicts import Verdict
+from tophub_server.core.verdicts import Code, Verdict
 from tophub_server.execution.devices import TvmDevice
 from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import compare_products, operator_inputs
@@ -22,11 +22,13 @@ from tophub_server.validation.references import Array, reference
 def validate(case: Case) -> Verdict:
     name = case.signature.template
     if name not in TEMPLATES:
-        return Verdict("unsupported", None, f"this engine has no {name}; try --engine legacy")
+        reason = f"this engine has no {name}; try --engine legacy"
+        return Verdict.of("no_template", None, reason, template=name)
     try:
         kernel = render(case.signature, case.record.config)
     except Unimplemented as lack:
-        return Verdict("unsupported", None, f"this engine's {name} does not cover {lack}")
+        reason = f"this engine's {name} does not cover {lack}"
+        return Verdict.of("no_template", None, reason, template=name)
     verdict = judge(kernel, case)
     listing = {"listing": kernel.function.script()} if case.options.listing else {}
     return replace(verdict, metrics=verdict.metrics | listing, tvm_version=tvm.__version__)
@@ -35,7 +37,8 @@ def validate(case: Case) -> Verdict:
 @refusals_as_verdicts
 def judge(kernel: Rendering, case: Case) -> Verdict:
     if faults := out_of_bounds(kernel.function):
-        return Verdict("illegal", "static", f"the kernel leaves its buffers: {'; '.join(faults)}")
+        reason = f"the kernel leaves its buffers: {'; '.join(faults)}"
+        return Verdict.of("out_of_bounds", "static", reason)
     device, setup = runs.device_for(case)
     verdict = refusals_as_verdicts(_run)(kernel, device, setup, case.options.seed)
     if verdict.verdict == "unsupported":
@@ -55,7 +58,8 @@ def _run(kernel: Rendering, device: TvmDevice, setup: CpuSetup, seed: int) -> Ve
     comparison = compare_products(output, expected, kernel.operator.terms, kernel.rounding)
     if damage or not comparison.ok:
         reason = "; ".join([*damage, *([] if comparison.ok else [comparison.reason])])
-        return Verdict("wrong_result", setup.evidence, reason, comparison.metrics)
+        code: Code = "stray_write" if damage else "outputs_differ"
+        return Verdict.of(code, setup.evidence, reason, comparison.metrics, **comparison.fields)
     time = runs.seconds(module, arguments, device)
     baseline = runs.unscheduled_seconds(kernel.operator, data, weights, device, setup)
     return comparison.verdict(setup.evidence, time_s=time, unscheduled_time_s=baseline)

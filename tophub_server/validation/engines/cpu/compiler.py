@@ -45,7 +45,7 @@ def cross_compile(kernel: Rendering, target: Target) -> str:
         object_code(build(kernel.function, options))
     except RuntimeError as error:
         reason = f"it does not compile for {name}: {summary(error)}"
-        raise RecordFailed("illegal", "compiled", reason) from None
+        raise RecordFailed("build_failed", "compiled", reason) from None
     return f"also compiled for {name}"
 
 

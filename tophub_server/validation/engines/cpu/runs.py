@@ -39,9 +39,8 @@ def run(module: Any, arguments: list[Argument], device: TvmDevice, setup: CpuSet
     except RuntimeError as error:
         # A lost connection looks no different from a crash, so it is evidence of nothing.
         evidence = None if device.session else setup.evidence
-        raise RecordFailed(
-            "crashed", evidence, f"the kernel failed as it ran: {summary(error)}"
-        ) from None
+        reason = f"the kernel failed as it ran: {summary(error)}"
+        raise RecordFailed("run_failed", evidence, reason) from None
 
 
 def seconds(module: Any, arguments: list[Argument], device: TvmDevice) -> float:

@@ -59,19 +59,23 @@ def validate(case: Case) -> Verdict:
 def _build_and_judge(case: Case) -> Verdict:
     name = case.signature.template
     if name not in TEMPLATES:
-        raise Unsupported(f"this engine has no {name}; try --engine legacy")
+        reason = f"this engine has no {name}; try --engine legacy"
+        raise Unsupported("no_template", reason, template=name)
     conv = Convolution.of(case.signature)
     _check_tile_size(conv, case)
     module = TEMPLATES[name](conv, case.record.config).mod
     if name == WINOGRAD and conv.out_dtype not in ("float32", "float64"):
-        raise Unsupported(f"the rounding of Winograd in {conv.out_dtype} would hide any fault")
+        reason = f"the rounding of Winograd in {conv.out_dtype} would hide any fault"
+        raise Unsupported("inconclusive", reason)
     if faults := out_of_bounds(module):
-        return Verdict("illegal", "static", f"the kernel leaves its buffers: {'; '.join(faults)}")
+        reason = f"the kernel leaves its buffers: {'; '.join(faults)}"
+        return Verdict.of("out_of_bounds", "static", reason)
     program = lower(module)
     if _overstates_shared_memory(program, case):
         raise Unsupported(
+            "inconclusive",
             "a tile does not divide its axis, and today's TVM then reserves more shared memory "
-            "than the device has, where AutoTVM may not; try --engine legacy"
+            "than the device has, where AutoTVM may not; try --engine legacy",
         )
     return judge(program, case)
 
@@ -85,9 +89,12 @@ def _check_tile_size(conv: Convolution, case: Case) -> None:
     if max(threads, outputs) <= _LARGEST_TILE:
         return
     if faults := launch_faults(case.signature, config, case.target):
-        raise RecordFailed("illegal", "static", "; ".join(faults), device_limit=True)
+        raise RecordFailed(
+            "device_limit", "static", "; ".join(faults), metrics={"device_limit": True}
+        )
     raise Unsupported(
-        f"this engine builds at most {_LARGEST_TILE:,} threads, or outputs for one thread"
+        "too_large",
+        f"this engine builds at most {_LARGEST_TILE:,} threads, or outputs for one thread",
     )
 
 
@@ -125,9 +132,9 @@ def _judge(program: GpuProgram, case: Case, metrics: dict[str, Any], notes: list
     try:
         emulator.emulate(program, known.inputs, output)
     except emulator.UndefinedBehaviour as fault:
-        return Verdict("wrong_result", "emulated", str(fault))
+        return Verdict.of("undefined_behaviour", "emulated", str(fault))
     except emulator.NotEmulated as lack:
-        raise Unsupported(f"the emulator cannot run it: {lack}") from None
+        raise Unsupported("not_emulated", f"the emulator cannot run it: {lack}") from None
     verdict = known.compare(output).verdict("emulated")
     if not is_cuda or verdict.verdict != "correct":
         return verdict
@@ -147,7 +154,8 @@ def _check_compiled(program: GpuProgram, device: GpuLimits, metrics: dict[str, A
     try:
         binary = _compile(program, device.arch or _DEFAULT_ARCH)
     except nvrtc.CompileError as error:
-        raise RecordFailed("illegal", "compiled", f"NVRTC refuses the kernel: {error}") from None
+        reason = f"NVRTC refuses the kernel: {error}"
+        raise RecordFailed("build_failed", "compiled", reason) from None
     usages = [binary.usage[kernel.name] for kernel in program.kernels]
     launches = [
         replace(kernel.launch, registers=usage.registers)
@@ -167,9 +175,9 @@ def _run_on(local: gpu.Gpu, program: GpuProgram, known: _ConvolutionAnswer) -> V
         with running("device"):
             seconds = gpu.run(local, program, binary.cubin, known.inputs, output)
     except gpu.KernelFailed as error:
-        return Verdict("crashed", "device", str(error))
+        return Verdict.of("run_failed", "device", str(error))
     except gpu.OutOfMemory as error:
-        return Verdict("unsupported", None, f"it is correct when emulated, but {error}")
+        return Verdict.of("out_of_memory", None, f"it is correct when emulated, but {error}")
     return known.compare(output).verdict("device", time_s=seconds, device_arch=binary.arch)
 
 

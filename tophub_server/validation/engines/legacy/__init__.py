@@ -95,7 +95,8 @@ def _excuse_knobs_of_another_release(verdict: Verdict, case: Case, key: Key, ver
         return
     misfit = Workload(key, BUILTIN, parse_release(version)).config_finding(case.record.config)
     if misfit and misfit.severity == "error" and not unusable(case.record, BUILTIN):
-        raise Unsupported(f"its knobs are those of another release: {misfit.message}")
+        reason = f"its knobs are those of another release: {misfit.message}"
+        raise Unsupported("other_release", reason)
 
 
 def _key_for(case: Case, version: str) -> Key:
@@ -103,11 +104,17 @@ def _key_for(case: Case, version: str) -> Key:
     try:
         release = parse_release(version)
     except BadInput as error:
-        raise Unsupported(f"the legacy engine needs TVM 0.7 to 0.19: {error}") from None
+        reason = f"the legacy engine needs TVM 0.7 to 0.19: {error}"
+        raise Unsupported("not_installed", reason) from None
     if release.reads_format_01:
-        raise Unsupported(f"the legacy engine needs TVM 0.7 to 0.19, and this is {version}")
+        reason = f"the legacy engine needs TVM 0.7 to 0.19, and this is {version}"
+        raise Unsupported("not_installed", reason)
     if case.signature.template not in BUILTIN.templates:
-        raise Unsupported(f"{case.signature.template} is not one of TVM's own templates")
+        raise Unsupported(
+            "no_template",
+            f"{case.signature.template} is not one of TVM's own templates",
+            template=case.signature.template,
+        )
     keys = BUILTIN.spell(case.signature, release)
     repair = BUILTIN.read(case.record.key).repair
     stored = repair.key if repair else case.record.key
@@ -216,7 +223,8 @@ class _TemplateRun:
         try:
             self._ask("run_unscheduled", site, folder=str(self._folder))
         except Refusal as failure:
-            raise Unsupported(f"it ran, but no reference could be made: {failure}") from None
+            reason = f"it ran, but no reference could be made: {failure}"
+            raise Unsupported("no_reference", reason) from None
         if not on_cpu:
             del self._metrics["unscheduled_time_s"]
         output: Array = np.load(self._folder / "unscheduled.npy")

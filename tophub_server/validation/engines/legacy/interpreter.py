@@ -25,17 +25,18 @@ class Interpreter:
                 self._child.stop()
             raise
         except CannotStart as error:
-            raise Unsupported(str(error)) from None
+            raise Unsupported("not_installed", str(error)) from None
         except Raised as error:
             reason = f"the legacy engine failed, which is not the record's fault: {error}"
-            raise Unsupported(reason) from None
+            raise Unsupported("engine_failed", reason) from None
         except ChildLost as lost:
             raise self._blame(method, lost) from None
 
     def _blame(self, method: str, lost: ChildLost) -> Refusal:
         python = self._child.python
         if method == "version":
-            return Unsupported(f"{python} is no working Python 3.8 or later: {lost}")
+            reason = f"{python} is no working Python 3.8 or later: {lost}"
+            return Unsupported("not_installed", reason)
         if method not in ("run", "replay"):
-            return Unsupported(f"{python} failed, but not over the record: {lost}")
-        return RecordFailed("crashed", lost.culprit, str(lost))
+            return Unsupported("engine_failed", f"{python} failed, but not over the record: {lost}")
+        return RecordFailed("process_ended", lost.culprit, str(lost), **lost.fields)

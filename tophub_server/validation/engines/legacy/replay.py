@@ -47,9 +47,8 @@ def judge(case: Case, tvm: Interpreter, folder: Path) -> Verdict:
     else:
         site = site_for(case, tvm)
         if site.evidence == "host" and "Tensorize" in case.record.config[INSTRUCTIONS]:
-            raise Unsupported(
-                f"it uses an intrinsic of its own processor, and this is {site.device}"
-            )
+            reason = f"it uses an intrinsic of its own processor, and this is {site.device}"
+            raise Unsupported("no_device", reason)
         comparison = known.judge(run(trace, site, known.inputs))
         metrics = {"time_s": answer["time_s"]} if comparison.ok else {}
         verdict = replace(comparison.verdict(site.evidence, site.why), device=site.device)

@@ -58,7 +58,7 @@ THIS_CPU = RunSite("cpu", "llvm", "llvm", "host", None, "", None)
 def _cpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     target = case.target
     if target.kind not in ("llvm", "c"):
-        raise Unsupported(f"the legacy engine does not run {target.kind} targets")
+        raise Unsupported("no_device", f"the legacy engine does not run {target.kind} targets")
     found = tvm.ask("processor", rpc=rpc, own_triple=target.options.get("mtriple"))
     setup = setup_for(target, Processor(**found), case.options.device_model)
     text = _text("llvm", target, dict(setup.options))
@@ -85,13 +85,15 @@ def _vta(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     wanted = _VTA_HARDWARE.search(case.target.model)
     if wanted is None or wanted[0] != found["hardware"]:
         raise Unsupported(
+            "no_device",
             f"this VTA is configured as {name}, and the record is for {case.target.model}; "
-            "point VTA_HW_PATH at that configuration"
+            "point VTA_HW_PATH at that configuration",
         )
     simulated = found["board"] in _VTA_SIMULATORS
     if not simulated and rpc is None and platform.machine() == "x86_64":
         raise Unsupported(
-            f"this VTA is configured for the board {found['board']}; name it with --rpc"
+            "no_device",
+            f"this VTA is configured for the board {found['board']}; name it with --rpc",
         )
     # With the stored order of keys, `cpu` first, TVM would choose x86's code for VTA's.
     text = f"ext_dev -device=vta -keys=vta,cpu -model={name}"

@@ -30,23 +30,24 @@ def validate(case: Case) -> Verdict:
 @refusals_as_verdicts
 def _replay(case: Case) -> Verdict:
     if case.module is None:
-        raise Unsupported("the record's workload is not at hand")
+        raise Unsupported("unreadable_record", "the record's workload is not at hand")
     writer = case.record.tvm_version or "of an unknown version"
     versions = f"it was written by TVM {writer}, and this is {tvm.__version__}"
     is_ours = release_of(writer) == release_of(tvm.__version__)
     try:
         module = _load(case.module)
     except traces.TVM_ERRORS as error:
-        raise Unsupported(f"its module does not load ({traces.cause(error)}); {versions}") from None
+        reason = f"its module does not load ({traces.cause(error)}); {versions}"
+        raise Unsupported("other_release", reason) from None
     try:
         schedule = traces.replay(meta_schedule.to_json(case.record)["tuning_record"][0], module)
     except traces.TVM_ERRORS as error:
         reason = f"its trace does not replay: {traces.cause(error)}"
         # A fork of TVM may have instructions and intrinsics of its own.
-        if is_ours and "is not registered" not in reason:
-            return Verdict("illegal", "static", reason)
+        if is_ours and "is not registered" not in traces.cause(error):
+            return Verdict.of("replay_failed", "static", reason)
         renamed = (f.message for f in renamed_instructions(case.record, tvm.__version__))
-        raise Unsupported("; ".join([reason, *renamed, versions])) from None
+        raise Unsupported("other_release", "; ".join([reason, *renamed, versions])) from None
 
     if "gpu" in case.target.keys:
         verdict = gpu.judge(schedule.mod, _known_answer(case.module, case.options.seed), case)
@@ -54,7 +55,8 @@ def _replay(case: Case) -> Verdict:
         known = _known_answer(case.module, case.options.seed)
         verdict = cpu.judge(schedule.mod, module["main"], known, case)
     else:
-        raise Unsupported(f"its trace replays, but no engine runs {case.target.kind} targets")
+        reason = f"its trace replays, but no engine runs {case.target.kind} targets"
+        raise Unsupported("no_device", reason)
     listing = {"listing": schedule.mod.script()} if case.options.listing else {}
     return replace(verdict, metrics=verdict.metrics | listing)
 
@@ -63,7 +65,7 @@ def _replay(case: Case) -> Verdict:
 def _load(workload_line: bytes) -> Any:
     module = Workload.from_json(json.loads(workload_line)).mod
     if [name.name_hint for name in module.functions] != ["main"]:
-        raise Unsupported("its module is not one function named main")
+        raise Unsupported("no_reference", "its module is not one function named main")
     return module
 
 

@@ -19,15 +19,16 @@ from tophub_server.validation.known_answers import KnownAnswer
 def judge(scheduled: Any, function: Any, known: KnownAnswer, case: Case) -> Verdict:
     device, setup = runs.device_for(case)
     if not setup.is_own_build and "Tensorize" in case.record.config[INSTRUCTIONS]:
-        raise Unsupported(f"it uses an intrinsic of its own processor, and this is {setup.device}")
+        reason = f"it uses an intrinsic of its own processor, and this is {setup.device}"
+        raise Unsupported("no_device", reason)
     target = llvm_target(setup.options)
     try:
         built = tvm.tirx.build(scheduled, target)
     except traces.TVM_ERRORS as error:
         reason = f"the scheduled function does not build: {traces.cause(error)}"
         if not setup.is_own_build:
-            raise Unsupported(f"for {setup.device}, {reason}") from None
-        return Verdict("illegal", "compiled", reason)
+            raise Unsupported("cannot_build", f"for {setup.device}, {reason}") from None
+        return Verdict.of("build_failed", "compiled", reason)
     module = device.load(built)
     arguments = [Argument("argument", array, device, writable=True) for array in known.inputs]
     inspected = runs.run(module, arguments, device, setup)

@@ -24,7 +24,8 @@ def judge(scheduled: Any, known: KnownAnswer, case: Case) -> Verdict:
         program = lower(_serial(scheduled), whole_reductions=True)
     except traces.TVM_ERRORS as error:
         # It is lowered for one CUDA device, whatever the record's own is.
-        raise Unsupported(f"it cannot be lowered for the emulator: {traces.cause(error)}") from None
+        reason = f"it cannot be lowered for the emulator: {traces.cause(error)}"
+        raise Unsupported("not_emulated", reason) from None
     launches = [kernel.launch for kernel in program.kernels]
     kernels = emulator.check_limits(launches, limits_of(case.target))
     try:
@@ -40,9 +41,12 @@ def _run_in_turn(scheduled: Any, known: KnownAnswer, why: str) -> Verdict:
         module = _serial(scheduled, ForKind.VECTORIZED, ForKind.THREAD_BINDING)
         comparison = known.judge(run_here(tvm.tirx.build(module, "llvm"), known.inputs))
     except traces.TVM_ERRORS as error:
-        raise Unsupported(f"{why}, and it does not run as loops: {traces.cause(error)}") from None
+        reason = f"{why}, and it does not run as loops: {traces.cause(error)}"
+        raise Unsupported("not_emulated", reason) from None
     if not comparison.ok:
-        raise Unsupported(f"{why}; with its threads run in turn, {comparison.reason}")
+        raise Unsupported(
+            "inconclusive", f"{why}; with its threads run in turn, {comparison.reason}"
+        )
     return comparison.verdict(
         "emulated", f"{why}, so its threads ran in turn and races are unchecked"
     )

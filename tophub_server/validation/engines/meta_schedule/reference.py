@@ -17,7 +17,7 @@ from tophub_server.validation.references import Array
 def known_answer_of(function: Any, seed: int) -> KnownAnswer:
     for parameter in function.params:
         if not isinstance(parameter.ty, tvm.tirx.BufferType):
-            raise Unsupported(f"its parameter {parameter.name} is not a tensor")
+            raise Unsupported("no_reference", f"its parameter {parameter.name} is not a tensor")
     facts = describe(list(function.params), nodes(function.body, tvm.s_tir.SBlock))
     return pose(msgspec.convert(facts, Function), partial(_build, function), seed)
 
@@ -33,4 +33,5 @@ def _build(function: Any) -> RunOnce:
     try:
         return partial(run_here, tvm.tirx.build(function, tvm.target.Target("llvm")))
     except RuntimeError as error:
-        raise Unsupported(f"the unscheduled function does not build: {cause(error)}") from None
+        reason = f"the unscheduled function does not build: {cause(error)}"
+        raise Unsupported("no_reference", reason) from None
