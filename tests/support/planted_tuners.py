@@ -29,7 +29,7 @@ class ScriptedTuner(Tuner):
             raise Refusal("it is unplugged")
         if kind != "llvm":
             raise Refusal(f"there is no {kind} device")
-        return {"name": "toy", "triple": "x86_64-linux-gnu", "cpu": "znver3", "features": None}
+        return {"cpu": {"name": "toy", "triple": "x86_64-linux-gnu", "cpu": "znver3"}, "gpu": None}
 
     def starts(self, incumbent):
         return [incumbent[0][2] if incumbent else self.configs[0]]

@@ -144,6 +144,21 @@ def test_a_task_goes_only_to_its_device_its_engine_and_a_token_that_may_publish(
     assert claim(api)["payload"]["wanted"][0]["name"] == "dense"
 
 
+@pytest.mark.parametrize(
+    "changes", [{"name": "a\nb"}, {"cpu": "x" * 201}, {"features": ["a"] * 1001}]
+)
+def test_a_worker_describes_its_processor_in_plain_short_words(api, changes):
+    def advertise(**changes):
+        cpu = {"name": "znver3", "triple": "x86_64-linux-gnu", "version": None} | changes
+        gpu = {"name": "NVIDIA H100", "triple": "x86_64-linux-gnu", "version": "9.0"}
+        return api.http.post(
+            "/v1/workers", json={"host": "a", "process": 1, "cpu": cpu, "gpu": gpu}
+        )
+
+    assert (advertise().status_code, advertise(**changes).status_code) == (204, 422)
+    assert api.get("/v1/workers").json()["workers"][0]["cpu"]["name"] == "znver3"
+
+
 def test_a_tasks_token_writes_its_own_draft_and_nobody_else_does(api, queued):
     payload = claim(api)["payload"]
     token, draft = payload["token"], f"team/drafts/{payload['options']['draft']}"

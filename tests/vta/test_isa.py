@@ -3,9 +3,9 @@ import pytest
 
 from tophub_server.core.errors import BadInput
 from tophub_server.vta.hardware import DEFAULT, from_model
-from tophub_server.vta.isa import TRANSFER, AluOp, InstructionSet, MemoryType, Opcode
+from tophub_server.vta.isa import TRANSFER, AluOp, MemoryType, Opcode, VtaIsa
 
-ISA = InstructionSet(DEFAULT)
+ISA = VtaIsa(DEFAULT)
 
 # Captured from TVM's runtime, for the default hardware.
 CAPTURED = [
@@ -102,4 +102,4 @@ def test_an_immediate_is_signed():
 
 def test_hardware_whose_addresses_do_not_fit_the_formats_is_refused():
     with pytest.raises(BadInput, match="32 bits of a micro-op"):
-        InstructionSet(from_model("pynq_1x16_i8w8a32_15_16_19_18"))
+        VtaIsa(from_model("pynq_1x16_i8w8a32_15_16_19_18"))

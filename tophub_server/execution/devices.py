@@ -80,6 +80,13 @@ class TvmDevice:
         name = f"{cpu} at {self.name}" if self.session else cpu
         return {"name": name, "triple": triple, "cpu": cpu, "features": features}
 
+    def gpu(self) -> dict[str, Any]:
+        """The name and the compute capability of this device, which is a GPU."""
+        if not self.handle.exist:
+            reason = f"TVM {tvm.__version__} finds no {self.kind} device on {self.name}"
+            raise Refusal(reason, "no_device")
+        return {"name": str(self.handle.device_name), "version": str(self.handle.compute_version)}
+
     def load(self, module: Any) -> Any:
         if self.session is None:
             return module

@@ -13,7 +13,7 @@ from tophub_server.service.access import Access
 from tophub_server.service.background import attempt, repeating
 from tophub_server.service.eligibility import Eligibility
 from tophub_server.service.jobs.dispatch import dispatching
-from tophub_server.service.jobs.leases import Kind, Leases
+from tophub_server.service.jobs.leases import JobKind, Leases
 from tophub_server.service.jobs.queue import Queue
 from tophub_server.service.jobs.tuning.jobs import Tunings
 from tophub_server.service.jobs.tuning.trials import Trials
@@ -85,7 +85,7 @@ class Service:
         self.validations = Validations(database, registry, catalog, indexes, self.queue, settings)
         self.access = Access(database, catalog, settings.admin_token)
         self.tunings = Tunings(database, catalog, self.drafts, self.queue, self.access, settings)
-        kinds: dict[str, Kind] = {"validation": self.validations, "tuning": self.tunings}
+        kinds: dict[str, JobKind] = {"validation": self.validations, "tuning": self.tunings}
         self.leases = Leases(database, kinds, settings.lease_seconds)
         self.rebuilder = Rebuilder(database, registry, catalog, indexes, stamp)
 

@@ -27,15 +27,14 @@ def _foreseen_errors() -> Iterator[None]:
 
 
 @_foreseen_errors()
-def describe(options: dict[str, Any]) -> dict[str, Any]:
+def describe(options: dict[str, Any]) -> Any:
     """The processor, and the GPU if there is one."""
     where = {"rpc": rpc_address(options["rpc"]), "own_triple": None}
     with TuningPool(TuningOptions("", **options)) as pool:
         pool.start()
-        found = {"cpu": pool.ask("describe", kind="llvm", **where), "gpu": None}
         with suppress(CallFailed):
-            found["gpu"] = pool.ask("describe", kind="cuda", **where)
-        return found
+            return pool.ask("describe", kind="cuda", **where)
+        return pool.ask("describe", kind="llvm", **where)
 
 
 @_foreseen_errors()

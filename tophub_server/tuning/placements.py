@@ -2,19 +2,19 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Any
+
+import msgspec
 
 from tophub_server.core.errors import BadInput
-from tophub_server.core.targets import UNKNOWN_MODEL, Target, parse_asked_target
-from tophub_server.core.targets.cpus import cpu_of
+from tophub_server.core.targets import Target, parse_asked_target
 from tophub_server.core.targets.devices import device_of
-from tophub_server.core.targets.gpu_limits import plain_model
+from tophub_server.core.targets.processors import Processor, processor_of
 from tophub_server.execution.machine import core_count
 from tophub_server.execution.protocol import CallFailed
 from tophub_server.tuning.pool import TuningPool
 from tophub_server.tuning.values import TuningOptions
 from tophub_server.validation.case import rpc_address
-from tophub_server.validation.processors import Processor, architecture, setup_for
+from tophub_server.validation.devices import GpuAtHand, has_architecture, is_named, setup_for
 
 
 class NotHere(Exception):
@@ -47,15 +47,18 @@ def placement_for(text: str, options: TuningOptions, pool: TuningPool) -> Placem
         found = pool.ask("describe", kind=target.kind, rpc=rpc, own_triple=triple)
     except CallFailed as failure:
         raise NotHere(f"{wanted}, and {failure}") from None
-    is_here = (_is_this_cpu if target.kind == "llvm" else _is_this_gpu)(target, found, options)
-    if not is_here:
-        raise NotHere(f"{wanted}, and this is {found['name']}")
+    processor = msgspec.convert(found["cpu"], Processor)
     if target.kind != "llvm":
+        gpu = GpuAtHand(**found["gpu"])
+        if not gpu.is_device_of(target, options.device):
+            raise NotHere(f"{wanted}, and this is {gpu.name}")
         needs_host = rpc and "host" not in target.options
-        host = f"llvm -mtriple={shlex.quote(found['triple'])}" if needs_host else None
+        host = f"llvm -mtriple={shlex.quote(processor.triple)}" if needs_host else None
         return Placement(target.kind, 1, rpc, host)
-    cpu = cpu_of(target)
-    threads = (cpu and cpu.cores) or options.threads or core_count()
+    if not _is_this_cpu(target, processor, options.device):
+        raise NotHere(f"{wanted}, and this is {processor.name}")
+    stated = processor_of(target)
+    threads = (stated and stated.cores) or options.threads or core_count()
     if options.threads not in (None, threads):
         raise NotHere(f"{wanted}, and this run is for {options.threads}")
     if rpc is None and threads > core_count():
@@ -63,18 +66,7 @@ def placement_for(text: str, options: TuningOptions, pool: TuningPool) -> Placem
     return Placement("llvm", threads, rpc)
 
 
-def _is_this_cpu(target: Target, found: dict[str, Any], options: TuningOptions) -> bool:
-    triple, features = found["triple"], found.get("features")
-    if options.device and options.device in (target.model, target.options.get("mcpu")):
-        return architecture(target.options.get("mtriple", triple)) == architecture(triple)
-    processor = Processor(found["name"], triple, found.get("cpu"), features and frozenset(features))
+def _is_this_cpu(target: Target, processor: Processor, device_model: str | None) -> bool:
+    if is_named(target, device_model):
+        return has_architecture(target, processor)
     return setup_for(target, processor).evidence == "device"
-
-
-def _is_this_gpu(target: Target, found: dict[str, Any], options: TuningOptions) -> bool:
-    arch = "sm_" + found["version"].replace(".", "")
-    if target.kind == "cuda" and target.options.get("arch", arch).rstrip("af") != arch:
-        return False
-    if target.model in (UNKNOWN_MODEL, options.device):
-        return True
-    return plain_model(target.model) == plain_model(found["name"])

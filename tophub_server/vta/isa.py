@@ -124,7 +124,7 @@ TRANSFER = Format(
 )
 
 
-class InstructionSet:
+class VtaIsa:
     """The formats whose address fields are as wide as one build's buffers are deep."""
 
     def __init__(self, hardware: VtaHardware) -> None:

@@ -29,10 +29,10 @@ from tophub_server.vta.isa import (
     TRANSFER,
     AluOp,
     Array,
-    InstructionSet,
     MemoryType,
     Opcode,
     Stream,
+    VtaIsa,
 )
 from tophub_server.vta.layer import Axis
 from tophub_server.vta.plan import EPILOGUE_STEPS, GemmLoops, Loop, TilePlan, Transfer
@@ -51,7 +51,7 @@ class DramMap(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class VtaProgram:
-    isa: InstructionSet
+    isa: VtaIsa
     stream: Stream
     uops: Array
     dram: DramMap
@@ -84,7 +84,7 @@ def lower(plan: TilePlan) -> VtaProgram:
 class _Lowering:
     def __init__(self, plan: TilePlan) -> None:
         layer, tiling = plan.layer, plan.tiling
-        self.plan, self.isa, self.dram = plan, InstructionSet(plan.hardware), dram_map(plan)
+        self.plan, self.isa, self.dram = plan, VtaIsa(plan.hardware), dram_map(plan)
         self.kernels: list[Array] = []
 
         counts = (

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tophub_server.vta.hardware import from_model
-from tophub_server.vta.isa import HEAD, TRANSFER, AluOp, InstructionSet, MemoryType, Opcode
+from tophub_server.vta.isa import HEAD, TRANSFER, AluOp, MemoryType, Opcode, VtaIsa
 from tophub_server.vta.simulator import simulate
 
-ISA = InstructionSet(from_model("sim_2x4_i8w8a32_10_10_11_12"))
+ISA = VtaIsa(from_model("sim_2x4_i8w8a32_10_10_11_12"))
 PAGE, ENTRIES = 4096, 32
 # The page of DRAM that holds each operand, and the bytes of one entry.
 PLACES = {

@@ -18,7 +18,7 @@ from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.signatures import Signature, Tensor
 from tophub_server.core.records import Config, Knob, UnusableConfig
 from tophub_server.core.targets import Target
-from tophub_server.core.targets.cpus import Cpu, cpu_of
+from tophub_server.core.targets.processors import Processor, processor_of
 
 MAX_UNROLL = 16
 """AutoTVM's limit on one unrolled loop of Arm's templates."""
@@ -38,7 +38,7 @@ class _Fitting:
     """An operator and a processor, and the config to stay close to."""
 
     asked: Signature
-    cpu: Cpu
+    cpu: Processor
     donor: Config
 
     @property
@@ -81,7 +81,7 @@ def adapt(
     asked: Signature, target: Target, nearest: Sequence[tuple[Signature, Config]]
 ) -> Suggestion | None:
     """Fit a CPU config to an operator; `None` for another template, or an unknown shape."""
-    cpu = cpu_of(target)
+    cpu = processor_of(target)
     if cpu is None or asked.template not in _TEMPLATES or asked.family == "unknown":
         return None
     fit, ranks = _TEMPLATES[asked.template]
@@ -103,7 +103,7 @@ def adapt(
     start = "the template's usual tiles"
     if stored is not None:
         start = f"the schedule stored for {' and '.join(_shown(stored, name) for name in operands)}"
-    room = f"{cpu.vector_registers} vector registers of {cpu.lanes() * 32} bits"
+    room = f"{cpu.vectors.registers} vector registers of {cpu.lanes() * 32} bits"
     return Suggestion(Config(tuple(knobs)), f"{start}, fitted to this shape and to {room}")
 
 
@@ -145,7 +145,7 @@ def _blocked(fitting: _Fitting) -> list[Knob]:
 
 
 def _for_other_batches(
-    asked: Signature, cpu: Cpu, usual: list[Knob], nearest: Sequence[tuple[Signature, Config]]
+    asked: Signature, cpu: Processor, usual: list[Knob], nearest: Sequence[tuple[Signature, Config]]
 ) -> Iterator[tuple[Signature, list[Knob]]]:
     """The knobs that were tuned for this layer at another batch size, if they fit the registers."""
     *splits, last = usual

@@ -7,7 +7,7 @@ position, and adds their products to the sums.
 
 from typing import NamedTuple
 
-from tophub_server.core.targets.cpus import Cpu
+from tophub_server.core.targets.processors import Processor
 
 SUMS_IN_FLIGHT = 8
 """Two multiply-add units with a latency of four cycles are idle with fewer independent sums."""
@@ -20,20 +20,20 @@ class Tile(NamedTuple):
     positions: int
 
 
-def vectors_in(cpu: Cpu, channels: int) -> int:
+def vectors_in(cpu: Processor, channels: int) -> int:
     return -(-channels // cpu.lanes())
 
 
-def room_for_positions(cpu: Cpu, channels: int) -> int:
+def room_for_positions(cpu: Processor, channels: int) -> int:
     """How many positions fit beside the weights, an input and a spare register.
 
     One more makes the sums spill to memory: on AVX2, 16 × 7 runs at under half the rate of 16 × 4.
     """
     vectors = vectors_in(cpu, channels)
-    return max(1, (cpu.vector_registers - 2 - vectors) // vectors)
+    return max(1, (cpu.vectors.registers - 2 - vectors) // vectors)
 
 
-def time_per_sum(cpu: Cpu, tile: Tile) -> float:
+def time_per_sum(cpu: Processor, tile: Tile) -> float:
     """A relative time for one sum, which is bound by arithmetic, by loads or by latency."""
     vectors = vectors_in(cpu, tile.channels)
     loads = _WEIGHT_LOAD * vectors + tile.positions
@@ -43,13 +43,13 @@ def time_per_sum(cpu: Cpu, tile: Tile) -> float:
     return pieces * step / (tile.channels * tile.positions)
 
 
-def channel_blocks(cpu: Cpu, channels: int) -> list[int]:
+def channel_blocks(cpu: Processor, channels: int) -> list[int]:
     """Blocks of up to one vector, or of two or four. LLVM's code for 20 is much slower."""
     whole = [vectors * cpu.lanes() for vectors in (2, 4)]
     return [*divisors(channels, cpu.lanes()), *(block for block in whole if channels % block == 0)]
 
 
-def best_tile(cpu: Cpu, channels: int, positions: int, block: int | None = None) -> Tile:
+def best_tile(cpu: Processor, channels: int, positions: int, block: int | None = None) -> Tile:
     """The fastest tile that divides both extents. `block` fixes its channels."""
     blocks = [block] if block else channel_blocks(cpu, channels)
     tiles = [Tile(b, p) for b in blocks for p in divisors(positions, room_for_positions(cpu, b))]

@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Literal
 
 from tophub_server.core.errors import BadInput
-from tophub_server.core.targets.cpus import Cpu, cpu_of, features_of
 from tophub_server.core.targets.gpu_limits import CUDA_KINDS, known_limits, plain_model
 from tophub_server.core.targets.parsing import UNKNOWN_MODEL, Target, parse_target
+from tophub_server.core.targets.processors import Processor, processor_of
 from tophub_server.core.targets.tags import TAGS
 
 Fit = Literal["own", "alike", "foreign"]
@@ -55,16 +55,16 @@ def device_of(target: Target) -> Device:
 def _device_of(text: str) -> Device:
     """The cache goes by text, since equal targets may differ in host, which names an Apple GPU."""
     target = parse_target(text)
-    cpu = cpu_of(target)
+    processor = processor_of(target)
     traits: tuple[str, ...]
     if target.model != UNKNOWN_MODEL:
         spelled = plain_model(target.model) if "gpu" in target.keys else ""
         name, traits = target.model, (spelled or target.model.lower(),)
-    elif cpu:
-        name, traits = _describe_cpu(target, cpu)
+    elif processor:
+        name, traits = _describe_cpu(target, processor)
     else:
         name, traits = _describe_accelerator(target)
-    cores = cpu.cores if cpu else None
+    cores = processor.cores if processor else None
     if cores:
         name += f", {cores} core{'s' if cores > 1 else ''}"
     return Device(target.kind, traits, cores, name)
@@ -104,8 +104,8 @@ def _generation(target: Target) -> int:
 @lru_cache(maxsize=1024)
 def hardware_of(target: Target) -> str:
     """What decides whether two devices are alike, in words: `x86_64 AVX-512`, `mali GPU`."""
-    if cpu := cpu_of(target):
-        return f"{cpu.architecture} {cpu.vectors.name}"
+    if processor := processor_of(target):
+        return f"{processor.architecture} {processor.vectors.name}"
     if "gpu" in target.keys:
         return f"{_gpu_family(target) or target.kind} GPU"
     if "vta" in target.keys:
@@ -131,21 +131,22 @@ def _gpu_family(target: Target) -> str:
     return "amd" if target.model.startswith("gfx") else ""
 
 
-def _describe_cpu(target: Target, cpu: Cpu) -> tuple[str, tuple[str, ...]]:
+def _describe_cpu(target: Target, processor: Processor) -> tuple[str, tuple[str, ...]]:
     """The name leaves out what the processor implies."""
-    usual = cpu_of(parse_target(json.dumps({"kind": "llvm", "mcpu": cpu.processor[:100]})))
-    words = [cpu.processor or cpu.architecture]
-    if cpu.processor and usual and usual.architecture != cpu.architecture:
-        words.append(cpu.architecture)
-    if cpu.system != "linux":
-        words[-1] += f"-{cpu.system}"
-    if not cpu.processor:
-        features = {name for name in features_of(target) if not _IMPLIED_FEATURES.fullmatch(name)}
-        words += [",".join(sorted(features)), cpu.vectors.name * (cpu.architecture == "arm")]
-    elif usual and usual.vectors.name != cpu.vectors.name:
-        words.append(cpu.vectors.name)
+    cpu, architecture, vectors = processor.cpu or "", processor.architecture, processor.vectors.name
+    usual = processor_of(parse_target(json.dumps({"kind": "llvm", "mcpu": cpu[:100]})))
+    words = [cpu or architecture]
+    if cpu and usual and usual.architecture != architecture:
+        words.append(architecture)
+    if processor.system != "linux":
+        words[-1] += f"-{processor.system}"
+    if not cpu:
+        features = {f for f in processor.signed_features if not _IMPLIED_FEATURES.fullmatch(f)}
+        words += [",".join(sorted(features)), vectors * (architecture == "arm")]
+    elif usual and usual.vectors.name != vectors:
+        words.append(vectors)
     name = " ".join(filter(None, [*words, _unlisted_tag(target)]))
-    return name if target.kind != "c" else f"{name} (C)", (name, cpu.vectors.name)
+    return name if target.kind != "c" else f"{name} (C)", (name, vectors)
 
 
 def _describe_accelerator(target: Target) -> tuple[str, tuple[str, ...]]:

@@ -6,10 +6,10 @@ Each is above the fastest hardware of its kind, so a cost that breaks one is cer
 import re
 from functools import lru_cache
 
-from tophub_server.core.targets.cpus import cpu_of
 from tophub_server.core.targets.devices import hardware_of
 from tophub_server.core.targets.gpu_limits import known_limits
 from tophub_server.core.targets.parsing import Target
+from tophub_server.core.targets.processors import processor_of
 
 _MOST_CORES = 128
 _CPU_ISSUES = 2 * 5e9
@@ -35,8 +35,8 @@ def peak_rate(target: Target, template: str, dtype: str) -> float | None:
     saving *= _MATRIX_UNITS if bits <= 16 or "tensorcore" in template else 1
     if "gpu" in target.keys:
         return saving * _gpu_peak(target)
-    if cpu := cpu_of(target):
-        return saving * (cpu.cores or _MOST_CORES) * max(4, cpu.lanes(4)) * _CPU_ISSUES
+    if cpu := processor_of(target):
+        return saving * (cpu.cores or _MOST_CORES) * max(4, cpu.lanes()) * _CPU_ISSUES
     return None
 
 

@@ -13,7 +13,7 @@ from tophub_server.store.database import Connection, Database, bump
 from tophub_server.store.jobs import Job, Lease
 
 
-class Kind(Protocol):
+class JobKind(Protocol):
     """The server's side of one kind of task."""
 
     def may_work(self, caller: Caller, job: Job) -> bool:
@@ -30,7 +30,7 @@ class Leases:
     """A `TaskSource`, for the worker whose token is `caller`."""
 
     database: Database
-    kinds: Mapping[str, Kind]
+    kinds: Mapping[str, JobKind]
     seconds: float
     caller: Caller = EVERYTHING
 

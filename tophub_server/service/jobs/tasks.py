@@ -2,30 +2,18 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any, Protocol
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
-from tophub_server.core.targets import UNKNOWN_MODEL, Target
-from tophub_server.core.targets.cpus import cpu_of
-from tophub_server.core.targets.gpu_limits import plain_model
+from tophub_server.core.targets import Target
+from tophub_server.core.targets.processors import Processor, processor_of
 from tophub_server.core.verdicts import Engine
-from tophub_server.validation.processors import Processor, setup_for
+from tophub_server.validation.devices import GpuAtHand, is_named, setup_for
 from tophub_server.validation.triage import WorkerBackend
 
 _WORD = r"^[ -~]{0,200}$"
-
-
-class Hardware(BaseModel):
-    """A device, as the TVM on its machine describes it."""
-
-    name: str = Field(pattern=_WORD)
-    triple: str = Field(pattern=_WORD)
-    cpu: str | None = Field(default=None, pattern=_WORD)
-    features: list[str] | None = Field(default=None, max_length=1000)
-    version: str | None = Field(
-        default=None, pattern=_WORD, description="A GPU's compute capability."
-    )
 
 
 class Machine(BaseModel):
@@ -44,8 +32,18 @@ class Machine(BaseModel):
     model: str | None = Field(
         default=None, pattern=_WORD, description="Its operator's word for it."
     )
-    cpu: Hardware | None = None
-    gpu: Hardware | None = None
+    cpu: Processor | None = None
+    gpu: GpuAtHand | None = None
+
+    @field_validator("cpu", "gpu")
+    @classmethod
+    def _is_plain(cls, device: Processor | GpuAtHand | None) -> Processor | GpuAtHand | None:
+        """What a worker says of its devices goes into pages and the names of queues."""
+        for value in astuple(device) if device else ():
+            words = value if isinstance(value, tuple) else [value]
+            if len(words) > 1000 or not all(re.fullmatch(_WORD, str(each)) for each in words):
+                raise ValueError("a device is described in short words of printable ASCII")
+        return device
 
     @property
     def name(self) -> str:
@@ -61,20 +59,13 @@ class Machine(BaseModel):
         """Whether it has the target's device. The run checks again before it publishes."""
         if engine not in self.engines or self.cpu is None:
             return False
-        is_named = self.model is not None and self.model in (
-            target.model,
-            target.options.get("mcpu"),
-        )
         if target.kind == "llvm":
-            cpu, wanted = self.cpu, cpu_of(target)
-            processor = Processor(cpu.name, cpu.triple, cpu.cpu, cpu.features)
-            has_cores = ((wanted and wanted.cores) or 1) <= self.cores
-            return has_cores and (is_named or setup_for(target, processor).evidence == "device")
+            wanted = processor_of(target)
+            is_it = is_named(target, self.model) or setup_for(target, self.cpu).evidence == "device"
+            return is_it and ((wanted and wanted.cores) or 1) <= self.cores
         if self.gpu is None or target.kind != "cuda":
-            return is_named and "gpu" in target.keys
-        arch = "sm_" + (self.gpu.version or "").replace(".", "")
-        is_model = plain_model(target.model) in (UNKNOWN_MODEL, plain_model(self.gpu.name))
-        return target.options.get("arch", arch).rstrip("af") == arch and (is_named or is_model)
+            return is_named(target, self.model) and "gpu" in target.keys
+        return self.gpu.is_device_of(target, self.model)
 
 
 class Task(BaseModel):

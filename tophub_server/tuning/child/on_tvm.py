@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
-import tvm
-
 from tophub_server.execution.devices import TvmDevice
-from tophub_server.execution.protocol import Refusal
 from tophub_server.execution.timing import Timer
 from tophub_server.tuning.child.tuner import Tuner
 
@@ -19,13 +16,10 @@ class TvmTuner(Tuner):
     @staticmethod
     def describe(kind: str, rpc: Any, own_triple: str | None) -> dict[str, Any]:
         device = _connect(kind, rpc)
-        processor = device.processor(own_triple)
-        if kind == "llvm":
-            return processor
-        if not device.handle.exist:
-            raise Refusal(f"TVM {tvm.__version__} finds no {kind} device on {device.name}")
-        name, version = str(device.handle.device_name), str(device.handle.compute_version)
-        return {**processor, "name": name, "version": version}
+        return {
+            "cpu": device.processor(own_triple),
+            "gpu": None if kind == "llvm" else device.gpu(),
+        }
 
     def connect(self) -> TvmDevice:
         """An RPC server has one session at a time, so none is kept between timings."""

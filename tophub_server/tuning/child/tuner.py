@@ -21,7 +21,7 @@ class Tuner(ABC):
     @staticmethod
     @abstractmethod
     def describe(kind: str, rpc: Any, own_triple: str | None) -> dict[str, Any]:
-        """The fields of the machine's `Processor`; for a GPU, with its `name` and `version`."""
+        """The fields of a `Processor` as `cpu`, and of a `GpuAtHand`, if it is one, as `gpu`."""
 
     @abstractmethod
     def starts(self, incumbent: Any | None) -> list[str]:

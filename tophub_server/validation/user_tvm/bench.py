@@ -48,12 +48,7 @@ class Bench:
         if not tvm.get_global_func(f"target.build.{kind}", allow_missing=True):
             reason = f"this TVM {tvm.__version__} was built without {kind}"
             raise Unsupported("not_installed", reason)
-        device = TvmDevice(rpc, kind)
-        if not device.handle.exist:
-            reason = f"this TVM {tvm.__version__} finds no {kind} device on {device.name}"
-            raise Unsupported("no_device", reason)
-        gpu = device.handle
-        return {"name": str(gpu.device_name), "version": str(gpu.compute_version)}
+        return TvmDevice(rpc, kind).gpu()
 
     def vta(self) -> dict[str, Any]:
         try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tophub_server.vta.isa import HEAD, TOKENS, TRANSFER, Array, InstructionSet, Opcode, Stream
+from tophub_server.vta.isa import HEAD, TOKENS, TRANSFER, Array, Opcode, Stream, VtaIsa
 from tophub_server.vta.simulator.machine import Chip
 from tophub_server.vta.simulator.steps import COUNTERS, Step, Trap
 from tophub_server.vta.simulator.tokens import DependencyTokens
@@ -24,7 +24,7 @@ class Simulation:
     """True with a trap too, if every instruction ran but another timing could change the result."""
 
 
-def simulate(isa: InstructionSet, stream: Stream, dram: Array, seed: int = 0) -> Simulation:
+def simulate(isa: VtaIsa, stream: Stream, dram: Array, seed: int = 0) -> Simulation:
     """Run `stream` on `dram`, an array of bytes that it changes in place."""
     executor = _Executor(Chip(isa, dram, seed))
     try:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tophub_server.vta.isa import AluOp, Array, InstructionSet, MemoryType, Opcode
+from tophub_server.vta.isa import AluOp, Array, MemoryType, Opcode, VtaIsa
 from tophub_server.vta.simulator.products import BatchedGemm, factorise
 from tophub_server.vta.simulator.steps import BUFFER_NAMES, Step, Trap
 
@@ -40,7 +40,7 @@ class Chip:
     Accumulators are integers of their true width, and wrap.
     """
 
-    def __init__(self, isa: InstructionSet, dram: Array, seed: int) -> None:
+    def __init__(self, isa: VtaIsa, dram: Array, seed: int) -> None:
         self._isa, self._dram = isa, dram
         self._hardware = hardware = isa.hardware
         rng = np.random.default_rng(seed)

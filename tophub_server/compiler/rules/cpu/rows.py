@@ -15,8 +15,8 @@ from tophub_server.compiler import traces
 from tophub_server.compiler.analysis import blocks
 from tophub_server.compiler.analysis.blocks import Block
 from tophub_server.compiler.kernels import Kernel
-from tophub_server.compiler.rules.processor import Processor
 from tophub_server.compiler.rules.space import Config, Knob, Space
+from tophub_server.core.targets.processors import Processor, processor_of
 
 _MOST_VECTORS = 8
 _NARROWEST = 4
@@ -25,8 +25,9 @@ _PARTITION = "pragma_loop_partition_hint"
 
 
 def rows(kernel: Kernel) -> Iterator[Space]:
-    if (left := kernel.analysis.blocks) is not None:
-        yield RowSpace(kernel.module, Processor.of(kernel.target), left)
+    processor = processor_of(kernel.parsed_target)
+    if processor and (left := kernel.analysis.blocks) is not None:
+        yield RowSpace(kernel.module, processor, left)
 
 
 class RowSpace(Space):
@@ -44,7 +45,7 @@ class RowSpace(Space):
         return Config.of(self.rule, {"vectors": 2 if self._reduces else 1, "threads": threads})
 
     def choices(self) -> Mapping[str, list[Knob]]:
-        return {"vectors": [1, 2, 4], "threads": [0, 1] if self._processor.cores > 1 else [0]}
+        return {"vectors": [1, 2, 4], "threads": [0, 1] if self._processor.threads > 1 else [0]}
 
     def _schedule(self, schedule: Any, config: Config) -> None:
         left = blocks.inline_cheap(schedule)
@@ -97,9 +98,9 @@ def schedule_alone(
                 strips,
                 outer[across],
             ]
-        elif threads and math.prod(block.extents[axis] for axis in outer) < processor.cores:
+        elif threads and math.prod(block.extents[axis] for axis in outer) < processor.threads:
             # One long row: the threads share it.
-            count = blocks.largest_divisor(extent // width, _TASKS_PER_CORE * processor.cores)
+            count = blocks.largest_divisor(extent // width, _TASKS_PER_CORE * processor.threads)
             pieces, loops[inner] = schedule.split(loops[inner], [count, None])
             nest.append(pieces)
         others = [loop for axis, loop in loops.items() if axis not in outer]
@@ -115,7 +116,7 @@ def schedule_alone(
 def _share(schedule: Any, loops: Sequence[Any], processor: Processor) -> None:
     """Fuse no more loops than give the threads even shares, since each costs a division."""
     count, tasks = 0, 1
-    while count < len(loops) and tasks < _TASKS_PER_CORE * processor.cores:
+    while count < len(loops) and tasks < _TASKS_PER_CORE * processor.threads:
         tasks *= int(schedule.get(loops[count]).extent)
         count += 1
     schedule.parallel(schedule.fuse(*loops[:count]))

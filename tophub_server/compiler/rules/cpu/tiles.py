@@ -10,8 +10,8 @@ from tophub_server.compiler.analysis.blocks import ceil_div, divisors, largest_d
 from tophub_server.compiler.analysis.nest import Nest
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.rules.cpu import tiling
-from tophub_server.compiler.rules.processor import CACHE_BYTES, Processor
 from tophub_server.compiler.rules.space import Config, Knob, Space, Unfit
+from tophub_server.core.targets.processors import Processor, processor_of
 
 _PADDINGS = ("whole", "block", "inline")
 _ALL = 1 << 20
@@ -26,8 +26,9 @@ _CHAINS = 8
 
 
 def tiles(kernel: Kernel) -> Iterator[Space]:
-    if nest := kernel.analysis.nest:
-        yield TileSpace(kernel.module, Processor.of(kernel.target), nest)
+    processor = processor_of(kernel.parsed_target)
+    if processor and (nest := kernel.analysis.nest):
+        yield TileSpace(kernel.module, processor, nest)
 
 
 class TileSpace(Space):
@@ -88,7 +89,7 @@ class TileSpace(Space):
             "depth_block": [0, *depths[-4:]],
             "unroll": [*sorted(unrolls | ({window} if window <= _MOST_UNROLLED else set()))],
             "padding": list(_PADDINGS if nest.padding else _PADDINGS[:1]),
-            "threads": [0, 1] if self._processor.cores > 1 else [0],
+            "threads": [0, 1] if self._processor.threads > 1 else [0],
         }
 
     def is_sensible(self, config: Config) -> bool:
@@ -111,7 +112,7 @@ class TileSpace(Space):
         return list(distinct.values())[1:]
 
     def fit(self, config: Config) -> tiling.Tiling:
-        nest, registers = self._nest, self._processor.registers
+        nest, registers = self._nest, self._processor.vectors.registers
         if config["padding"] not in _PADDINGS:
             raise Unfit(f"padding cannot be {config['padding']!r}")
         rows = max(1, min(config["rows"], nest.row_extents[-1], registers))
@@ -151,14 +152,14 @@ class TileSpace(Space):
 
     def _tiles(self) -> list[tuple[int, int]]:
         """The tiles that leave registers for a row of weights and one value of the data."""
-        nest = self._nest
+        nest, registers = self._nest, self._processor.vectors.registers
         if self._lanes > self._processor.lanes(nest.dtype):
             return [(1, 1)]
         return [
             (rows, vectors)
             for vectors in range(1, min(self._vectors, 8) + 1)
             for rows in range(1, min(nest.row_extents[-1], 16) + 1)
-            if rows * vectors + (vectors if rows > 1 else 0) + 1 <= self._processor.registers
+            if rows * vectors + (vectors if rows > 1 else 0) + 1 <= registers
             and (nest.is_product or self._vectors % vectors == 0)
         ]
 
@@ -199,14 +200,14 @@ class TileSpace(Space):
         depth_bytes = math.prod(nest.depths) * self._item_bytes
         if not nest.is_product:
             line = self._rows_per_step(rows) * nest.column.extent * self._item_bytes
-            row_block, column_block = CACHE_BYTES // 2 // line, tiles
-        elif depth_bytes * nest.column.extent <= CACHE_BYTES:
+            row_block, column_block = self._processor.cache_bytes // 2 // line, tiles
+        elif depth_bytes * nest.column.extent <= self._processor.cache_bytes:
             row_block, column_block = 1, tiles
         else:
             line = self._rows_per_step(rows) * max(nest.depths) * self._item_bytes
-            row_block, column_block = 4 * CACHE_BYTES // line, 1
+            row_block, column_block = 4 * self._processor.cache_bytes // line, 1
         others = math.prod(part.extent for part in nest.batches) * math.prod(nest.row_extents[:-2])
-        cores = self._processor.cores if threads else 1
+        cores = self._processor.threads if threads else 1
 
         def idle_share(block: tuple[int, int]) -> float:
             tasks = others * (steps // block[0]) * (tiles // block[1])

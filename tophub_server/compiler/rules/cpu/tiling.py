@@ -23,7 +23,7 @@ from tophub_server.compiler.analysis.blocks import Block
 from tophub_server.compiler.analysis.nest import Nest
 from tophub_server.compiler.passes.packing import PACKING_ANNOTATION
 from tophub_server.compiler.rules.cpu import rows
-from tophub_server.compiler.rules.processor import Processor
+from tophub_server.core.targets.processors import Processor
 
 
 @dataclass(frozen=True)

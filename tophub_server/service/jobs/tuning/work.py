@@ -9,7 +9,7 @@ from tophub_server.core.verdicts import Engine
 from tophub_server.execution.children import Child, Limits, Stopped, Terminated, clean_environment
 from tophub_server.execution.machine import core_count
 from tophub_server.execution.protocol import CallFailed
-from tophub_server.service.jobs.tasks import Hardware, Machine, Task
+from tophub_server.service.jobs.tasks import Machine, Task
 from tophub_server.service.settings import Settings
 
 _SECONDS_TO_DESCRIBE = 300.0
@@ -35,9 +35,8 @@ class TuningWork:
         except CallFailed as failure:
             log.warning("this machine cannot tune: %s", failure)
             return machine
-        devices = {name: each and Hardware(**each) for name, each in found.items()}
         facts = {"engines": engines, "cores": core_count(), "model": self._settings.device_model}
-        return machine.model_copy(update=facts | devices)
+        return Machine(**machine.model_dump() | facts | found)
 
     def run(self, task: Task, report: Callable[[Any], None]) -> Any:
         payload = task.payload

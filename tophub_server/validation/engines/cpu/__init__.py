@@ -13,9 +13,9 @@ from tophub_server.core.verdicts import Code, Verdict
 from tophub_server.execution.devices import TvmDevice
 from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import compare_products, operator_inputs
+from tophub_server.validation.devices import CpuSetup
 from tophub_server.validation.engines.cpu import runs
 from tophub_server.validation.engines.cpu.compiler import build, cross_compile
-from tophub_server.validation.processors import CpuSetup
 from tophub_server.validation.references import Array, reference
 
 

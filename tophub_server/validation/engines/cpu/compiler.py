@@ -11,8 +11,8 @@ from tvm import te
 from tophub_server.autotvm.cpu.rendering import Rendering
 from tophub_server.core.targets import Target
 from tophub_server.execution.protocol import summary
+from tophub_server.validation.devices import LlvmOptions, own_options
 from tophub_server.validation.failures import RecordFailed
-from tophub_server.validation.processors import LlvmOptions, own_options
 
 
 def llvm_target(options: LlvmOptions) -> Any:

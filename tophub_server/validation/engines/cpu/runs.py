@@ -3,17 +3,20 @@
 import math
 from typing import Any
 
+import msgspec
+
 from tophub_server.autotvm.cpu.rendering import Rendering
 from tophub_server.autotvm.cpu.unscheduled import unscheduled
 from tophub_server.core.operators.family import Operator
+from tophub_server.core.targets.processors import Processor
 from tophub_server.execution.devices import TvmDevice
 from tophub_server.execution.guards import Argument
 from tophub_server.execution.protocol import running, summary
 from tophub_server.validation.case import Case, rpc_address
 from tophub_server.validation.compare import poisoned
+from tophub_server.validation.devices import CpuSetup, setup_for
 from tophub_server.validation.engines.cpu.compiler import build
 from tophub_server.validation.failures import RecordFailed
-from tophub_server.validation.processors import CpuSetup, Processor, setup_for
 from tophub_server.validation.references import Array
 
 MAX_UNSCHEDULED_PRODUCTS = 10**10
@@ -24,7 +27,7 @@ _unscheduled_times: dict[tuple[object, ...], float] = {}
 
 def device_for(case: Case) -> tuple[TvmDevice, CpuSetup]:
     device = TvmDevice(rpc_address(case.options.rpc))
-    processor = Processor(**device.processor(case.target.options.get("mtriple")))
+    processor = msgspec.convert(device.processor(case.target.options.get("mtriple")), Processor)
     return device, setup_for(case.target, processor, case.options.device_model)
 
 

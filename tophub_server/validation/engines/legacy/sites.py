@@ -5,13 +5,16 @@ import re
 import shlex
 from dataclasses import dataclass
 
+import msgspec
+
 from tophub_server.core.targets import Target
 from tophub_server.core.targets.gpu_limits import limits_of
+from tophub_server.core.targets.processors import Processor
 from tophub_server.core.verdicts import Evidence
 from tophub_server.validation.case import Case, rpc_address
+from tophub_server.validation.devices import GpuAtHand, setup_for
 from tophub_server.validation.engines.legacy.interpreter import Interpreter
 from tophub_server.validation.failures import Unsupported
-from tophub_server.validation.processors import Processor, setup_for
 from tophub_server.validation.triage import backend_of
 
 DEFAULT_ARCH = "sm_70"
@@ -60,22 +63,22 @@ def _cpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     if target.kind not in ("llvm", "c"):
         raise Unsupported("no_device", f"the legacy engine does not run {target.kind} targets")
     found = tvm.ask("processor", rpc=rpc, own_triple=target.options.get("mtriple"))
-    setup = setup_for(target, Processor(**found), case.options.device_model)
+    setup = setup_for(target, msgspec.convert(found, Processor), case.options.device_model)
     text = _text("llvm", target, dict(setup.options))
     return RunSite("cpu", text, _own(target), setup.evidence, setup.device, setup.why, rpc)
 
 
 def _gpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     target = case.target
-    found = tvm.ask("gpu", rpc=rpc, kind=target.kind)
+    gpu = GpuAtHand(**tvm.ask("gpu", rpc=rpc, kind=target.kind))
     changes: dict[str, str | None] = dict.fromkeys([*target.retired, "host"])
     if target.kind == "cuda":
-        changes["arch"] = "sm_" + found["version"].replace(".", "")
-    processor = tvm.ask("processor", rpc=rpc, own_triple=None)
-    is_known = rpc is None or "cpu" in processor
-    triple = shlex.quote(processor["triple"])
+        changes["arch"] = gpu.arch
+    processor = msgspec.convert(tvm.ask("processor", rpc=rpc, own_triple=None), Processor)
+    is_known = rpc is None or processor.cpu is not None
+    triple = shlex.quote(processor.triple)
     host = f"llvm -mtriple={triple}" if is_known else target.options.get("host", "llvm")
-    name, text = found["name"], target.edited(changes)
+    name, text = gpu.name, target.edited(changes)
     return RunSite(target.kind, text, _own(target), "device", name, f"ran on {name}", rpc, host)
 
 

@@ -2,8 +2,9 @@ import pytest
 import tvm
 from tvm.target import codegen
 
-from tophub_server.core.targets import parse_target
-from tophub_server.core.targets.cpus import cpu_of
+from tophub_server.core.targets import parse_target, processors
+from tophub_server.core.targets.instruction_sets import InstructionSet
+from tophub_server.core.targets.processors import Processor, processor_of
 
 WIDTHS = {"avx512f": 64, "avx": 32, "neon": 16, "mve": 16, "dsp": 4}
 
@@ -13,7 +14,7 @@ def assert_as_llvm(**options):
     features = codegen.llvm_get_cpu_features(target)
     least = 16 if "x86" in options["mtriple"] else 0
     expected = next((width for name, width in WIDTHS.items() if name in features), least)
-    assert cpu_of(parse_target(str(target))).vector_bytes == expected, options
+    assert processor_of(parse_target(str(target))).vectors.vector_bytes == expected, options
 
 
 @pytest.mark.parametrize("triple", ["x86_64-linux-gnu", "thumb-none-eabi"])
@@ -57,10 +58,27 @@ def test_features_count_as_they_do_for_llvm(triple, cpu, features):
     ],
 )
 def test_what_a_target_has(target, expected):
-    cpu = cpu_of(parse_target(target))
-    assert (cpu.architecture, cpu.vector_bytes, cpu.vector_registers, cpu.cores) == expected
+    cpu = processor_of(parse_target(target))
+    assert (
+        cpu.architecture,
+        cpu.vectors.vector_bytes,
+        cpu.vectors.registers,
+        cpu.cores,
+    ) == expected
 
 
 @pytest.mark.parametrize("target", ["cuda", "ext_dev -device=vta -keys=cpu"])
 def test_an_accelerator_is_no_cpu(target):
-    assert cpu_of(parse_target(target)) is None
+    assert processor_of(parse_target(target)) is None
+
+
+def test_a_processor_at_hand_has_the_vectors_of_its_features():
+    found = Processor("x86_64-unknown-linux-gnu", "generic", ("sse2", "avx", "avx512f"))
+    assert (found.vectors.name, found.lanes("int8"), found.lanes("float64")) == ("AVX-512", 64, 8)
+
+
+def test_a_new_instruction_set_is_one_more_row(monkeypatch):
+    row = InstructionSet("LASX", 32, 32, "loongarch", cpus="la664", added_by="lasx$")
+    monkeypatch.setattr(processors, "INSTRUCTION_SETS", (row, *processors.INSTRUCTION_SETS))
+    facts = [("la664", ()), (None, ("+lasx",)), (None, ())]
+    assert [Processor("loongarch64", *each).lanes() for each in facts] == [8, 8, 1]

@@ -1,10 +1,11 @@
 import pytest
 
 from tophub_server.core.targets import parse_target
-from tophub_server.validation.processors import Processor, setup_for
+from tophub_server.core.targets.processors import Processor
+from tophub_server.validation.devices import GpuAtHand, setup_for
 
-ZEN = Processor("znver3", "x86_64-unknown-linux-gnu", "znver3", frozenset({"avx2", "fma"}))
-BOARD = Processor("a board", "aarch64-linux-gnu")
+ZEN = Processor("x86_64-unknown-linux-gnu", "znver3", ("avx2", "fma"), name="znver3")
+BOARD = Processor("aarch64-linux-gnu", name="a board")
 RK3399 = "llvm -device=arm_cpu -model=rk3399 -mtriple=arm64-linux-android -mattr=+neon"
 
 
@@ -43,3 +44,18 @@ def test_a_foreign_record_is_built_for_the_processor_that_runs_it():
 def test_a_record_on_its_own_kind_is_built_as_its_target_says():
     plan = setup_for(parse_target("llvm -mattr=+avx2"), ZEN)
     assert dict(plan.options) == {"mtriple": ZEN.triple, "mattr": "+avx2"}
+
+
+@pytest.mark.parametrize(
+    ("target", "word", "expected"),
+    [
+        ("cuda", None, True),
+        ("cuda -arch=sm_90a -model=h100", None, True),
+        ("cuda -arch=sm_80", None, False),
+        ("cuda -model=rack7", None, False),
+        ("cuda -model=rack7", "rack7", True),
+        ("cuda -arch=sm_80 -model=rack7", "rack7", False),
+    ],
+)
+def test_a_gpu_is_a_targets_device_by_its_architecture_and_its_name(target, word, expected):
+    assert GpuAtHand("NVIDIA H100", "9.0").is_device_of(parse_target(target), word) == expected

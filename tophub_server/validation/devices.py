@@ -1,31 +1,43 @@
-"""Whether a processor is the kind that a record was tuned for, and so what to build for it."""
+"""Whether a device at hand is the one that a target names, and so what to build for it."""
 
-import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from tophub_server.core.targets import UNKNOWN_MODEL, Target
+from tophub_server.core.targets.gpu_limits import plain_model
+from tophub_server.core.targets.processors import Processor
 
 LlvmOptions = tuple[tuple[str, str], ...]
 """Options of an `llvm` target."""
 
 _CODE_OPTIONS = ("mtriple", "mcpu", "mattr", "mfloat-abi", "mabi")
-_ARCHITECTURES = (("aarch64", "aarch64|arm64"), ("arm", "arm|thumb"), ("x86_64", "x86_64|amd64"))
 
 
 @dataclass(frozen=True, slots=True)
-class Processor:
+class GpuAtHand:
     name: str
-    """How a verdict names it."""
-    triple: str
-    cpu: str | None = None
-    """LLVM's name for it, if that can be found out."""
-    features: Collection[str] | None = None
+    version: str
+    """The compute capability, such as `8.7`."""
+
+    @property
+    def arch(self) -> str:
+        return "sm_" + self.version.replace(".", "")
+
+    def is_device_of(self, target: Target, device_model: str | None = None) -> bool:
+        """Whether a target names this GPU, by its own name or by the operator's word for it."""
+        if (
+            target.kind == "cuda"
+            and target.options.get("arch", self.arch).rstrip("af") != self.arch
+        ):
+            return False
+        is_it = plain_model(target.model) in (UNKNOWN_MODEL, plain_model(self.name))
+        return is_it or is_named(target, device_model)
 
 
 @dataclass(frozen=True, slots=True)
 class CpuSetup:
+    """How a target's code is built for a processor at hand, and what a run there shows."""
+
     evidence: Literal["device", "host"]
     options: LlvmOptions
     is_own_build: bool
@@ -58,17 +70,22 @@ def own_options(target: Target) -> LlvmOptions:
     return tuple((name, target.options[name]) for name in _CODE_OPTIONS if name in target.options)
 
 
-def architecture(triple: str) -> str:
-    name = triple.partition("-")[0]
-    return next((family for family, starts in _ARCHITECTURES if re.match(starts, name)), name)
+def is_named(target: Target, device_model: str | None) -> bool:
+    """Whether the operator's word for a device is the target's `-model` or `-mcpu`."""
+    return bool(device_model) and device_model in (target.model, target.options.get("mcpu"))
+
+
+def has_architecture(target: Target, processor: Processor) -> bool:
+    """Whether the target's triple, if it states one, is of the processor's family."""
+    stated = Processor(target.options.get("mtriple", processor.triple))
+    return stated.architecture == processor.architecture
 
 
 def _runs_its_code(target: Target, processor: Processor) -> bool:
-    options, here = target.options, architecture(processor.triple)
-    if "mtriple" in options:
-        if architecture(options["mtriple"]) != here:
-            return False
-    elif "arm_cpu" in target.keys and "mcpu" not in options and here not in ("arm", "aarch64"):
+    options, is_arm = target.options, processor.architecture in ("arm", "aarch64")
+    if not has_architecture(target, processor):
+        return False
+    if "arm_cpu" in target.keys and not (is_arm or options.keys() & {"mtriple", "mcpu"}):
         # Without a triple, TVM built for the machine that it ran on: here, an Arm board.
         return False
     if processor.cpu and options.get("mcpu", processor.cpu) != processor.cpu:
