@@ -118,12 +118,12 @@ async def _outcomes(
     context: Context = request.app.state.context
     lookups, threads = context.service.lookups, context.threads
     outcomes = lookups.from_memory(scope, asks)
-    while len(outcomes) < len(asks):
-        # A lookup in a draft may wait for all of the draft's logs to be read.
+    if len(outcomes) < len(asks):
         limiter = threads.draft_lookups if scope.names_a_draft else threads.lookups
         await run_sync(lookups.answer_more, scope, asks, outcomes, limiter=limiter)
-        if len(outcomes) < len(asks):
-            await require_caller(request)
+    while len(outcomes) < len(asks):
+        await require_caller(request)
+        await run_sync(lookups.answer_more, scope, asks, outcomes, limiter=threads.long_lookups)
     for outcome in outcomes:
         context.metrics.lookups(outcome.package, outcome.status).inc()
         if count and outcome.wanted:

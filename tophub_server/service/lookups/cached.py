@@ -31,7 +31,6 @@ MAX_LAYERS = 16
 CACHE_BYTES = 32 << 20
 MAX_LISTED_BYTES = 8192
 """Anybody can add to the miss list, so it limits a workload. A real one has a few hundred bytes."""
-_LOOP_SECONDS = 0.005
 _SLICE_SECONDS = 0.01
 _USUAL_ASK_BYTES = 4096
 _USUAL_RIVALS = 32
@@ -126,12 +125,12 @@ class Lookups:
         It is for the event loop, since the way to a thread and back costs more than a hit does.
         """
         outcomes: list[Outcome] = []
-        self._extend(outcomes, scope, asks, self._hit_in_memory, _LOOP_SECONDS)
+        self._extend(outcomes, scope, asks, self._hit_in_memory)
         return outcomes
 
     def answer_more(self, scope: Scope, asks: Sequence[Ask], outcomes: list[Outcome]) -> None:
         """Adds to `outcomes` those of the next asks, for one slice of time."""
-        self._extend(outcomes, scope, asks, self.result, _SLICE_SECONDS)
+        self._extend(outcomes, scope, asks, self.result)
 
     def _extend(
         self,
@@ -139,9 +138,8 @@ class Lookups:
         scope: Scope,
         asks: Sequence[Ask],
         answer: Callable[[Scope, Ask], tuple[Query, Result] | None],
-        seconds: float,
     ) -> None:
-        generation, due = self._catalog.generation, time.monotonic() + seconds
+        generation, due = self._catalog.generation, time.monotonic() + _SLICE_SECONDS
         for ask in asks[len(outcomes) :]:
             key = generation, scope, ask
             if (outcome := self._outcomes.get(key)) is None:
