@@ -12,7 +12,7 @@ import onnx
 
 from benchmarks.model_zoo import MODELS
 from tophub_server.compiler import targets
-from tophub_server.compiler.frontend import loading
+from tophub_server.compiler.frontend import load
 from tophub_server.compiler.plan import plan
 from tophub_server.compiler.splitting import split
 from tophub_server.compiler.suggestions import Rules
@@ -23,7 +23,7 @@ if __name__ == "__main__":
     for name, make in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(make(), path := Path(folder, "model.onnx"))
-            module = loading.load(path)
+            module = load(path).module
         for target in TARGETS:
             for choice in plan(split(module, targets.resolve(target)).kernels, [Rules()]):
                 kernel, offer = choice.kernel, choice.offer

@@ -73,7 +73,8 @@ def _time_model(folder: Path, name: str) -> tuple[float, float, float]:
     import tvm
 
     from benchmarks.model_zoo import inputs
-    from tophub_server.compiler.running import Run, max_error
+    from tests.support.outputs import max_error
+    from tophub_server.compiler.running import Run
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(os.environ["TVM_NUM_THREADS"])

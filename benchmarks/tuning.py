@@ -22,10 +22,11 @@ from tvm.s_tir import meta_schedule as ms
 from benchmarks import model_zoo
 from benchmarks.harness import Row
 from tests.support import rules
+from tests.support.outputs import max_error
 from tests.support.servers import Server
 from tophub_server.client import Client
 from tophub_server.compiler import running, targets, traces
-from tophub_server.compiler.frontend import loading
+from tophub_server.compiler.frontend import load
 from tophub_server.integrations.meta_schedule import Database, compile_model
 from tophub_server.tuning.functions import asking, builds
 from tophub_server.tuning.functions.tuner import FunctionTuner
@@ -69,7 +70,7 @@ def kept(path, make):
 
 def tune_model(name, folder, client):
     onnx.save(model_zoo.MODELS[name](), folder / f"{name}.onnx")
-    module = loading.load(folder / f"{name}.onnx")
+    module = load(folder / f"{name}.onnx").module
     options = TuningOptions(name.lower().replace("-", ""), MODEL_SECONDS / 60, threads=1, jobs=1)
     kernels = asking.kernels_of(module, TARGET, options.package, client)
     started = time.monotonic()
@@ -170,7 +171,7 @@ def model_times(name, folder):
     libraries = (folder / f"{name}-{when}.so" for when in ("before", "after"))
     ours = [running.Run(tvm.runtime.load_module(each), [*inputs.values()]) for each in libraries]
     for each in ours:
-        assert running.max_error(each.outputs(), peer()) < 1e-3, f"{name} gives another output"
+        assert max_error(each.outputs(), peer()) < 1e-3, f"{name} gives another output"
     return by_turns([partial(second_run, each) for each in (*ours, peer)], MODEL_ROUNDS)
 
 

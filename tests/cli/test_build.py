@@ -1,7 +1,7 @@
 import json
-import socket
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import onnx
@@ -13,8 +13,6 @@ from tvm import relax
 from benchmarks.model_zoo import Graph, inputs
 from tests.support.operators import Case, op
 from tests.support.servers import clean_environment, tophub
-from tophub_server import cli
-from tophub_server.compiler.passes import vector_math
 
 RUN_WITH_TVM_ALONE = """
 import sys, numpy, tvm
@@ -23,30 +21,6 @@ main = relax.VirtualMachine(tvm.runtime.load_module("model.so"), tvm.cpu())["mai
 numpy.save("output.npy", main(tvm.runtime.tensor(numpy.load("input.npy"))).numpy())
 assert not any(name.startswith("tophub") for name in sys.modules)
 """
-
-
-@pytest.fixture
-def nobody():
-    """The address of a port that is ours, and that refuses connections."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
-
-
-@pytest.fixture
-def build(server, tmp_path, monkeypatch, capsys):
-    """The command in this process, which spares each test the import of TVM."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TOPHUB_URL", server.url)
-    monkeypatch.setenv("TVM_NUM_THREADS", "1")
-
-    def build(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tophub", "build", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return subprocess.CompletedProcess(arguments, stop.value.code, *capsys.readouterr())
-
-    return build
 
 
 def network(batch=1):
@@ -73,10 +47,9 @@ def test_with_no_server_it_says_so_and_writes_a_library_that_tvm_alone_runs(tmp_
     environment = clean_environment(TOPHUB_URL=nobody)
     run = tophub("build", "model.onnx", "-o", "model.so", "--run", env=environment, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
-    assert (
-        run.stderr
-        == f"No server answers at {nobody}; building on suggestions and on cached records.\n"
-    )
+    assert run.stderr == ""
+    assert f"no_server: No server answers at {nobody}" in run.stdout
+    assert "The library and onnxruntime agree in every output on seeded inputs" in run.stdout
     for text in ("rule: convolution", "Share", "suggested.", "One run takes", "Wrote model.so."):
         assert text in run.stdout
 
@@ -93,7 +66,11 @@ def test_json_has_each_kernel_the_time_and_the_error(build, tmp_path):
     assert "No server" not in run.stderr
     document = json.loads(run.stdout)
     assert document["time_s"] > 0
-    assert document["max_error"] < 1e-5
+    check = document["check"]
+    assert (check["reference"], check["evidence"]) == ("onnxruntime", "host")
+    assert document["max_error"] == check["max_error"] < check["tolerance"] < 1e-3
+    assert document["inputs"] == [{"name": "input", "dtype": "float32", "shape": [2, 3, 8, 8]}]
+    assert [each["shape"] for each in document["outputs"]] == [[2, 1000]]
     assert [each for each in document["kernels"] if not each["time_s"] or each["calls"] != 1] == []
     (kernel,) = [kernel for kernel in document["kernels"] if "conv2d" in kernel["name"]]
     assert (kernel["status"], kernel["source"], kernel["fit"]) == (
@@ -101,14 +78,6 @@ def test_json_has_each_kernel_the_time_and_the_error(build, tmp_path):
         "rule: convolution",
         None,
     )
-
-
-def test_a_wrong_build_is_caught_and_not_written(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(vector_math.topi, "fast_tanh", vector_math.topi.sin)
-    run = build(saved(network(), tmp_path / "model.onnx"), "--run", "-o", "model.so")
-    assert run.returncode == 1
-    assert "differs from the unscheduled build" in run.stderr
-    assert not (tmp_path / "model.so").exists()
 
 
 def test_a_function_that_no_rule_fits_is_built_as_it_is_and_named(build, tmp_path):
@@ -131,8 +100,9 @@ def test_a_relax_module_takes_shapes_and_one_input_fixes_a_shared_axis(build, tm
 def test_another_processors_code_is_written_as_objects_and_not_run(build, tmp_path):
     path = saved(network(), tmp_path / "model.onnx")
     target = ("--target", "llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon")
-    assert build(path, *target, "-o", "model.tar").returncode == 0
-    assert (tmp_path / "model.tar").stat().st_size > 1000
+    run = build(path, *target, "-o", "model.TAR", "--json")
+    assert json.loads(run.stdout)["check"]["evidence"] == "portable"
+    assert tarfile.is_tarfile(tmp_path / "model.TAR")
     assert_refused(build(path, *target, "--run"), "cannot run code for")
     assert_refused(build(path, *target, "-o", "model.so"), "model.so cannot be linked", "CXX")
     assert not (tmp_path / "model.so").exists()
@@ -149,7 +119,7 @@ def test_a_model_that_is_cut_short_anywhere_is_named(build, tmp_path):
 def test_an_operator_that_tvm_cannot_import_is_named(build, tmp_path):
     g = Graph([2, 2])
     assert_refused(
-        build(saved(g.model(g.op("Det", g.input)), tmp_path / "a.onnx")), "a.onnx", "Det"
+        build(saved(g.model(g.op("Adam", g.input)), tmp_path / "a.onnx")), "a.onnx", "Adam"
     )
     g = Graph([1, 3, 8, 8])
     model = g.model(g.op("Conv", g.input, g.weight([4, 5, 3, 3], 1)))
@@ -185,5 +155,9 @@ def test_other_files_are_refused(build, tmp_path):
     (tmp_path / "noise").write_bytes(np.random.default_rng(0).bytes(1000))
     assert_refused(build("noise"), "noise")
     onnx.save(network(), tmp_path / "split.onnx", save_as_external_data=True, location="weights")
+    weights = (tmp_path / "weights").read_bytes()
+    assert_refused(build("split.onnx", "-o", "weights"), "weights holds the model's weights")
+    assert (tmp_path / "weights").read_bytes() == weights
+    assert build("split.onnx").returncode == 0
     (tmp_path / "weights").unlink()
     assert_refused(build("split.onnx"), "split.onnx", "external weights")

@@ -9,6 +9,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.model_zoo import Graph
+from tests.support.outputs import max_error, seeded_inputs
 from tests.support.rules import suggest
 from tests.support.tuning import CPU, draw, record_of
 from tophub_server.client import Client
@@ -60,9 +61,9 @@ def store(database, module, schedule):
 
 
 def assert_is_right(executable, model):
-    values = running.seeded_inputs(model)
+    values = seeded_inputs(model)
     expected = Run(running.unscheduled(model), values).outputs()
-    assert running.max_error(Run(executable, values).outputs(), expected) < 2e-5
+    assert max_error(Run(executable, values).outputs(), expected) < 2e-5
 
 
 def test_a_function_tuned_through_tvms_own_fusion_is_a_hit_and_the_rest_is_rewritten(

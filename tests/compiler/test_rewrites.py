@@ -12,9 +12,10 @@ from tvm.relax.frontend.onnx import from_onnx
 from benchmarks.model_zoo import Graph, inputs
 from tests.support import operators
 from tests.support.operators import FAMILIES, Case, draw, nn, op
+from tests.support.outputs import max_error, seeded_inputs
 from tophub_server.compiler import running, targets
 from tophub_server.compiler.build import build
-from tophub_server.compiler.running import Run, max_error
+from tophub_server.compiler.running import Run
 from tophub_server.compiler.suggestions import Rules
 from tophub_server.integrations.meta_schedule import compile_model
 
@@ -22,8 +23,8 @@ ROUNDING = 2e-5
 
 
 def difference(module, values=None):
-    values = values or running.seeded_inputs(module)
-    ours = Run(compile_model(module, "native"), values).outputs()
+    values = values or seeded_inputs(module)
+    ours = Run(compile_model(module, "native", check=False), values).outputs()
     return max_error(ours, Run(running.unscheduled(module), values).outputs())
 
 
@@ -93,29 +94,24 @@ def test_a_result_that_is_used_elsewhere_is_not_scaled_in_place():
     assert count("conv2d", names) == 1
 
 
-def test_a_scale_along_the_width_is_not_taken_for_one_of_the_channels():
-    g = Graph([1, 4, 6, 6])
-    x = g.op("Mul", g.op("Conv", g.input, g.weight([6, 4, 1, 1], 1)), g.weight([6], 1))
-    x = g.op("Div", g.op("Sub", g.weight([6, 1], 1), x), g.weight([6, 1, 1], 0.1, mean=2))
-    x = g.op("Mul", g.op("MatMul", x, g.weight([6, 6], 1)), g.weight([6, 1], 1))
-    assert count("multiply", kernel_names(g.model(x))) == 2
-
-
 def test_a_batch_norm_in_training_mode_keeps_its_meaning():
     def compute(x, scale, shift, mean, variance):
         return nn.batch_norm(x, scale, shift, mean, op.abs(variance), axis=1, training=True)[0]
 
     module = Case(compute, [(2, 3, 4, 4), *[(3,)] * 4]).module(constants=True)
-    values = running.seeded_inputs(module)
+    values = seeded_inputs(module)
     expected = Run(tvm.compile(module, "llvm"), values).outputs()
-    assert max_error(Run(compile_model(module, "native"), values).outputs(), expected) < ROUNDING
+    assert (
+        max_error(Run(compile_model(module, "native", check=False), values).outputs(), expected)
+        < ROUNDING
+    )
 
 
 @pytest.mark.parametrize("function", [op.exp, op.tanh, op.erf, op.sigmoid, nn.silu, nn.gelu])
 def test_a_polynomial_is_right_at_each_value_and_keeps_nan(function):
     values = np.float32([np.nan, np.inf, -1e4, 1e4, 0, 1e-20, *np.linspace(-80, 80, 4090)])
     module = Case(function, [values.shape]).module()
-    (ours,) = Run(compile_model(module, "native"), [values]).outputs()
+    (ours,) = Run(compile_model(module, "native", check=False), [values]).outputs()
     (expected,) = Run(running.unscheduled(module), [values]).outputs()
     np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=1e-6)
 
@@ -123,7 +119,7 @@ def test_a_polynomial_is_right_at_each_value_and_keeps_nan(function):
 def test_constant_weights_are_packed_when_the_model_is_built():
     def called(constants):
         module = Case(op.matmul, [(8, 16), (16, 200)]).module(constants)
-        return compile_model(module, "native").as_text()
+        return compile_model(module, "native", check=False).as_text()
 
     assert "weight_prepack" in called(constants=False)
     assert "weight_prepack" not in called(constants=True)

@@ -1,7 +1,6 @@
 import json
 import runpy
 from pathlib import Path
-from types import SimpleNamespace as Names
 
 import pytest
 
@@ -143,7 +142,7 @@ def test_todays_tvm_and_the_summaries_of_its_builds_are_read(capfd):
     from tvm import relax
     from tvm.s_tir.meta_schedule.database import MemoryDatabase
 
-    from tophub_server.cli.commands import build
+    from tophub_server.cli.build_report import BuildReport
     from tophub_server.compiler.kernels import Kernel
     from tophub_server.compiler.plan import Choice, Offer
     from tophub_server.integrations.meta_schedule.outcomes import Outcome, summarise
@@ -157,11 +156,11 @@ def test_todays_tvm_and_the_summaries_of_its_builds_are_read(capfd):
 
     statuses = {"conv": "hit", "dense": "suggested", "sort": "miss"}
     plan = [Choice(Kernel(None, None, name), Offer(status)) for name, status in statuses.items()]
-    build._show(Names(plan=plan), None)
+    BuildReport(plan).show()
     for text in (
         summarise([Outcome(name, status, None, ()) for name, status in statuses.items()], []),
         capfd.readouterr().out,
-        json.dumps(build._document(Names(plan=plan), None)),
+        json.dumps(BuildReport(plan).to_json()),
     ):
         for prefix in ("", "2024-05-01T10:00:00Z "):
             log = parse("\n".join(prefix + line for line in text.split("\n")))

@@ -51,10 +51,10 @@ def test_a_miss_of_todays_tvm_becomes_a_hit(hub, client, package, model):
 
 def test_a_model_is_tuned_into_a_draft_after_ctrl_c(hub, client, package, model):
     from tophub_server.compiler import targets
-    from tophub_server.compiler.frontend import loading
+    from tophub_server.compiler.frontend import load
     from tophub_server.tuning.functions.asking import kernels_of
 
-    kernel, _ = kernels_of(loading.load(model), targets.resolve(threads=1), package, client)
+    kernel, _ = kernels_of(load(model).module, targets.resolve(threads=1), package, client)
     command = ["tune", model, "--package", package, "--threads", "1", "--jobs", "1", "--draft", "d"]
     with subprocess.Popen([*hub.command, *command], env=hub.env, stderr=subprocess.PIPE) as first:
         try:

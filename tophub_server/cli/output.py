@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.terminal import printable
@@ -50,7 +50,7 @@ def write_whole(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with _unnamed(partial, mode) as file:
             file.writelines(chunks)
         partial.replace(path)
     except OSError as error:
@@ -59,3 +59,22 @@ def write_whole(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _unnamed(path: Path, mode: int) -> Iterator[IO[bytes]]:
+    """A file that gets its name once it is whole, so that a process that is killed leaves none.
+
+    Where the system has no such files, it has its name from the start.
+    """
+    try:
+        descriptor = os.open(path.parent, getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, mode)
+    except OSError:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        return
+    with os.fdopen(descriptor, "wb") as file:
+        yield file
+        file.flush()
+        # Only with a descriptor given does Python have the system follow the link.
+        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)

@@ -6,9 +6,13 @@ from typing import Any
 
 from tvm import relax
 
+from tophub_server.compiler import instructions
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.passes import (
+    batch_norm,
     folding,
+    half_precision,
+    ieee,
     importer_idioms,
     layout,
     packing,
@@ -21,7 +25,7 @@ from tophub_server.compiler.rules.cpu.tiles import tiles
 from tophub_server.compiler.rules.space import Space
 
 Pass = Callable[[Any], Any]
-"""A named function from module to module."""
+"""A named function from module to module. It runs with the target as TVM's current one."""
 Rule = Callable[[Kernel], Iterable[Space]]
 """The spaces of configs that it has for a kernel; none if it does not fit."""
 
@@ -39,23 +43,26 @@ class Backend:
         packing.split_off_packing,
         relax.transform.FoldConstant(),
         relax.transform.DeadCodeElimination(),
+        ieee.keep_ieee_arithmetic,
+        instructions.check_processor,
     )
     """They run once the kernels have their schedules."""
 
 
-_FOR_ANY_TARGET = (
-    relax.transform.ConvertToDataflow(1),
-    folding.for_inference,
+_FOLDING = (
     importer_idioms.plain_operators,
     folding.fold_constants,
-    folding.fold_scales_and_shifts,
+    folding.constants_last,
+    batch_norm.fold_batch_norm,
 )
+_FOR_ANY_TARGET = (half_precision.widen_sums, *_FOLDING)
 
 CPU = Backend(
     "cpu",
     lambda target: target.kind.name == "llvm",
     passes=(
-        *_FOR_ANY_TARGET,
+        half_precision.widen_arithmetic,
+        *_FOLDING,
         transposed.without_zeros,
         layout.channels_last,
         vector_math.as_polynomials,
@@ -76,7 +83,8 @@ def backend_for(target: Any) -> Backend:
     return next(backend for backend in BACKENDS if backend.fits(target))
 
 
-def run(passes: Iterable[Pass], module: Any) -> Any:
-    for step in passes:
-        module = step(module)
+def run(passes: Iterable[Pass], module: Any, target: Any) -> Any:
+    with target:
+        for step in passes:
+            module = step(module)
     return module

@@ -1,14 +1,14 @@
 """Takes a model all the way: split, plan, and compile each kernel with its schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline
 
-from tophub_server.compiler import backends, traces
+from tophub_server.compiler import backends, instructions, traces
 from tophub_server.compiler.kernels import SCHEDULED, Kernel
 from tophub_server.compiler.plan import Offer, Plan, Source, plan
 from tophub_server.compiler.splitting import Split, split
@@ -19,6 +19,11 @@ from tophub_server.core.findings import Finding
 class Built:
     executable: Any
     plan: Plan
+    parts: Split
+
+    def for_target(self, target: Any) -> Any:
+        """The same kernels and schedules, compiled for another processor."""
+        return _compile(replace(self.parts, target=target), self.plan)
 
 
 def build(
@@ -34,13 +39,13 @@ def build(
     chosen = plan(parts.kernels, sources)
     on_stage("Compiling")
     try:
-        return Built(_compile(parts, chosen), chosen)
+        return Built(_compile(parts, chosen), chosen, parts)
     except traces.TVM_ERRORS:
         compiling = _Compiling()
         if not any(compiling.objection(choice.kernel, choice.offer) for choice in chosen):
             raise
     chosen = plan(parts.kernels, [*sources, compiling])
-    return Built(_compile(parts, chosen), chosen)
+    return Built(_compile(parts, chosen), chosen, parts)
 
 
 class _Compiling(Source):
@@ -61,12 +66,12 @@ class _Compiling(Source):
 
 
 def _compile(parts: Split, chosen: Plan) -> Any:
-    module, target = parts.module.clone(), parts.target
+    module, target = parts.module.clone(), instructions.without_incidental(parts.target)
     for choice in chosen:
         if choice.offer.schedule is not None:
             name = choice.kernel.name
             module[name] = _in_place_of(module[name], choice.offer.schedule.mod["main"])
-    module = backends.run(backends.backend_for(target).lowering, module)
+    module = backends.run(backends.backend_for(target).lowering, module, target)
     steps = [*pipeline.dataflow_lower_passes(target), *pipeline.finalize_passes(target)]
     with target, tvm.transform.PassContext(opt_level=3):
         return relax.build(module, target, relax_pipeline=tvm.transform.Sequential(steps))

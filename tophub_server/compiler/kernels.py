@@ -15,6 +15,8 @@ from tophub_server.core.targets import Target, parse_asked_target
 
 SCHEDULED = "tirx.is_scheduled"
 """The attribute of a function that needs no schedule."""
+OPAQUE = 8
+"""The `op_pattern` of a function that `FuseOps` leaves alone."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from tvm import relax
 
 from tophub_server.compiler import backends, stock
 from tophub_server.compiler.kernels import SCHEDULED, Kernel
+from tophub_server.compiler.passes import guards
 from tophub_server.compiler.plan import Source
 
 
@@ -23,12 +24,13 @@ class Split:
 
 
 def split(module: Any, target: Any, sources: Sequence[Source] = ()) -> Split:
-    """Fold, lay out and fuse a Relax module.
+    """Guard, fold, lay out and fuse a Relax module.
 
     A function that TVM's own fusion makes of the module stays as it is if a source has a record
     for it. Give a tuner and a build the same sources, and they see the same kernels.
     """
     target = tvm.target.Target(target)
+    module = backends.run((relax.transform.ConvertToDataflow(1), guards.guard), module, target)
     rewritten = _split(module, target, {})
     asked = [source for source in sources if type(source).is_tuned is not Source.is_tuned]
     if not asked:
@@ -45,7 +47,7 @@ def split(module: Any, target: Any, sources: Sequence[Source] = ()) -> Split:
 
 
 def _split(module: Any, target: Any, kept: dict[str, Any]) -> Split:
-    module = backends.run(backends.backend_for(target).passes, module)
+    module = backends.run(backends.backend_for(target).passes, module, target)
     *_, module = stock.stages(module, target)
     # A kernel that only reshapes becomes a view, which TVM can tell only before it is scheduled.
     module = relax.transform.DeadCodeElimination()(relax.transform.RewriteDataflowReshape()(module))

@@ -11,11 +11,9 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tophub_server.compiler.kernels import OPAQUE
 from tophub_server.compiler.passes import graph as graphs
 from tophub_server.compiler.passes.graph import operator
-
-_OPAQUE = 8
-"""The `op_pattern` of a function that `FuseOps` leaves alone."""
 
 
 def stages(module: Any, target: Any) -> tuple[Any, Any, Any]:
@@ -46,7 +44,7 @@ def keep_tuned(
     kept = {str(name.name_hint): function for name, function in tuned_in(module).items()}
     module = module.clone()
     for name, function in kept.items():
-        module[name] = function.with_attr("op_pattern", _OPAQUE)
+        module[name] = function.with_attr("op_pattern", OPAQUE)
     lowered, grouped, fused = stages(module, target)
     tuned = tuned_in(fused)
     if not tuned or "main" not in module:
@@ -74,7 +72,7 @@ def keep_tuned(
         if originals.get(variable) in own and all(each is not None for each in arguments):
             function = tuned[call.args[0]]
             added = builder.add_func(
-                function.with_attr("op_pattern", _OPAQUE), call.args[0].name_hint
+                function.with_attr("op_pattern", OPAQUE), call.args[0].name_hint
             )
             kept[str(added.name_hint)] = function
             results = list(call.ty.fields) if isinstance(call.ty, relax.TupleType) else call.ty

@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from tophub_server.compiler import traces
+from tophub_server.compiler import instructions, traces
 from tophub_server.core.errors import BadInput
 from tophub_server.core.targets.parsing import Target, parse_asked_target
 from tophub_server.execution.machine import core_count
@@ -14,14 +14,15 @@ from tophub_server.execution.machine import core_count
 NATIVE = "native"
 
 _LIST_OPTIONS = ("keys", "mattr", "libs")
-_INSTRUCTIONS = ("avx", "amx", "fma", "sse4", "xop", "sve", "sme", "dotprod", "i8mm", "fullfp16")
-"""The features that generated code uses. LLVM's list also holds its hints for tuning."""
 
 
 def resolve(text: str = NATIVE, threads: int | None = None) -> Any:
     """`native` is this machine's processor, with all the cores that this process may use."""
     if text == NATIVE:
-        options = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+        options: dict[str, Any] = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+        # A virtual machine may hide some of what its processor has.
+        if lacking := instructions.lacking_here(tvm.target.Target(options)):
+            options["mattr"] = [f"-{name}" for name in lacking]
         return tvm.target.Target(options | {"num-cores": threads or core_count()})
     parsed = parse_asked_target(text)
     if parsed.kind == "llvm" and (processor := parsed.options.get("mcpu")):
@@ -44,12 +45,9 @@ def device_here(target: Any) -> Any | None:
         device = tvm.device(target.get_target_device_type(), 0)
         return device if device.exist else None
     here = str(codegen.llvm_get_system_triple())
-    if str(target.attrs.get("mtriple") or here).partition("-")[0] != here.partition("-")[0]:
+    if instructions.triple_of(target).partition("-")[0] != here.partition("-")[0]:
         return None
-    added = {str(name)[1:] for name in target.attrs.get("mattr", ()) if name.startswith("+")}
-    needed = added | set(map(str, codegen.llvm_get_cpu_features(target)))
-    lacking = needed - set(map(str, codegen.llvm_get_cpu_features(resolve())))
-    return None if any(name.startswith(_INSTRUCTIONS) for name in lacking) else tvm.cpu()
+    return None if instructions.lacking_here(target) else tvm.cpu()
 
 
 def as_tvm_target(target: Target) -> Any:

@@ -12,12 +12,10 @@ from tophub_server.compiler.plan import Choice, Plan, Source
 from tophub_server.compiler.suggestions import Rules
 from tophub_server.core.findings import Finding
 from tophub_server.sources.lock import Lock
-from tophub_server.sources.lookups import Lookups
+from tophub_server.sources.lookups import DRAFT, Lookups
 from tophub_server.sources.packages import Neighbours, Packages
 from tophub_server.sources.ports import Ports
 from tophub_server.sources.trials import OwnTrials
-
-DRAFT = "@draft:"
 
 
 class SourceChain:
@@ -33,12 +31,15 @@ class SourceChain:
         lock: str | os.PathLike[str] | None = None,
         strict: bool | Literal["convolutions"] = False,
         allow: Sequence[str] = (),
+        draft: str | None = None,
     ) -> None:
+        pins = [source for source in packages if "@" in source]
+        self.names = packages = _with_draft(packages, draft)
         if lock is not None and any(DRAFT in source for source in packages):
             raise ValueError("a draft can change, so a lock cannot pin it; promote it first")
         file = None if lock is None else LockFile(Path(lock).absolute(), client, packages)
         self._lock = file and Lock(file)
-        self._lookups = lookups = Lookups(client, packages, file, suggest)
+        self._lookups = lookups = Lookups(client, packages, file, suggest, pins)
         self._suggest, self._strict, self._allow = suggest, strict, allow
         self.trials = OwnTrials()
         self.packages = Packages(lookups, self.trials, keeps_foreign=not suggest)
@@ -55,19 +56,29 @@ class SourceChain:
             *ports(beats_rule=False),
         ]
 
+    def require_pins(self) -> list[Finding]:
+        """Raises `MissingSchedule` for a named version or draft that does not exist."""
+        return self._lookups.about_pins
+
     @property
     def findings(self) -> list[Finding]:
-        """What concerns the whole build, and no one kernel."""
+        """What concerns the whole build, and no one kernel. Raises `MissingSchedule`."""
         notes = self._lock.file.notes if self._lock else ()
-        return [*self._lookups.absent, *(Finding("yanked", "warning", note) for note in notes)]
+        yanked = [Finding("yanked", "warning", note) for note in notes]
+        return [*self._lookups.absent, *(yanked or self.require_pins())]
 
-    def settle(self, plan: Plan) -> list[Choice]:
-        """List the misses and write the lock. Returns the choices that strict mode refuses."""
+    def settle(self, plan: Plan, is_kept: bool = True) -> list[Choice]:
+        """List the misses and write the lock. Returns the choices that strict mode refuses.
+
+        A plan that is refused, or whose build is not kept, adds nothing to the lock.
+        """
+        if self._lock:
+            self._lock.verify(plan)
         for choice in plan:
             if choice.offer.status != "hit" or choice.offer.fit == "foreign":
                 self.packages.count_miss(choice.kernel)
         refused = [choice for choice in plan if self._is_refused(choice)]
-        if self._lock and not refused:
+        if self._lock and is_kept and not refused:
             self._lock.keep(plan)
         return refused
 
@@ -80,3 +91,11 @@ class SourceChain:
             return False
         is_required = self._strict is True or bool(self._strict and kernel.analysis.convolution)
         return is_required and not any(fnmatchcase(kernel.name, each) for each in self._allow)
+
+
+def _with_draft(packages: Sequence[str], draft: str | None) -> Sequence[str]:
+    if draft is None:
+        return packages
+    if not (draft and packages) or "@" in packages[0]:
+        raise ValueError("a draft needs a name, and a package without a version to lie over")
+    return [f"{packages[0]}{DRAFT}{draft}", *packages[1:]]

@@ -52,13 +52,15 @@ class Lock(Source):
             return None
         return Finding("not_locked", "info", f"{offer.source} is not what the lock file holds")
 
-    def keep(self, choices: Plan) -> None:
-        """Write down the choices that are new. Raises `LockError` if any other has changed."""
+    def verify(self, choices: Plan) -> None:
+        """Raises `LockError` if a kernel did not get what the file holds."""
         for choice in choices:
             if not self._allows(choice.kernel, choice.offer):
                 change = f"{choice.kernel.name} no longer gets the same schedule"
                 reasons = (each.message.rstrip(".") for each in choice.reasons)
                 raise self.file.error(". ".join([change, *reasons]))
+
+    def keep(self, choices: Plan) -> None:
         for choice in choices:
             kernel = choice.kernel
             self.file.answers(kernel.target_text)[kernel.hash] = _entry(choice.offer)

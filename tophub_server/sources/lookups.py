@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 import tvm
 
-from tophub_server.client import Client, ServerError, TopHubError
+from tophub_server.client import Client, ServerError, TopHubError, Unreachable
+from tophub_server.client.errors import is_outage
 from tophub_server.client.lock_file import LockError, LockFile
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.core.errors import BadInput
@@ -14,6 +18,9 @@ from tophub_server.core.findings import Finding
 from tophub_server.formats.meta_schedule import META_SCHEDULE
 
 Result = dict[str, Any]
+
+DRAFT = "@draft:"
+NO_ANSWER = "no_answer"
 
 _LONGEST_NAME = 200
 
@@ -24,9 +31,16 @@ class MissingSchedule(TopHubError):
 
 class Lookups:
     def __init__(
-        self, client: Client, packages: Sequence[str], lock: LockFile | None, suggest: bool
+        self,
+        client: Client,
+        packages: Sequence[str],
+        lock: LockFile | None,
+        suggest: bool,
+        pins: Sequence[str],
     ) -> None:
-        """`packages` may be empty, for the server's usual ones."""
+        """`packages` may be empty, for the server's usual ones. `pins` of them must exist."""
+        self.pins = pins
+        self._names: list[str] = []
         self.client, self._packages, self._lock, self._suggest = client, packages, lock, suggest
         self.absent: list[Finding] = []
         """One for each package that did not exist at the last lookup."""
@@ -47,7 +61,7 @@ class Lookups:
         query = _query(kernel) | fields
         (result,) = self.ask([query], versions, count, suggest=self._suggest, missing_ok=True)
         findings = map(Finding.from_json, result["findings"])
-        self.absent = [each for each in findings if each.code == "no_package"]
+        self.absent = [self._with_nearest(each) for each in findings if each.code == "no_package"]
         return result
 
     def ask(
@@ -72,7 +86,7 @@ class Lookups:
             if self.client.has_token:
                 self.client.send_function(kernel.workload)
 
-    def forgiving(self, items: Iterator[Any]) -> Iterator[Any]:
+    def forgiving(self, items: Iterator[Any], is_pinned: bool = False) -> Iterator[Any]:
         """A build goes on without the server, unless it was told exactly what to use."""
         try:
             yield from items
@@ -81,7 +95,42 @@ class Lookups:
         except (TopHubError, BadInput) as error:
             if self._lock:
                 raise LockError(f"a locked build cannot go on without answers: {error}") from None
-            yield Finding("no_answer", "info", str(error))
+            if is_pinned:
+                raise MissingSchedule(f"{', '.join(self.pins)} cannot be read: {error}") from None
+            yield Finding(NO_ANSWER, "info", str(error))
+
+    @cached_property
+    def about_pins(self) -> list[Finding]:
+        """Raises `MissingSchedule` for a version or a draft that the server says it lacks."""
+        findings = []
+        for source in self.pins:
+            package, _, draft = source.partition(DRAFT)
+            try:
+                if not draft:
+                    if reason := self.client.version(source)["yanked"]:
+                        message = f"{source} is pinned, and is yanked: {reason}"
+                        findings.append(Finding("yanked", "warning", message))
+                elif draft not in (names := [each["name"] for each in self.client.drafts(package)]):
+                    drafts = ", ".join(names) or "none"
+                    raise MissingSchedule(f"{package} has no draft {draft}; it has {drafts}")
+            except ServerError as error:
+                if not is_outage(error):
+                    raise MissingSchedule(f"{source} cannot be read: {error}") from None
+            except Unreachable:
+                continue  # The cache may have every answer.
+        return findings
+
+    def _with_nearest(self, finding: Finding) -> Finding:
+        with suppress(TopHubError):
+            self._names = self._names or [each["package"] for each in self.client.packages()]
+        absent = [each.partition("@")[0] for each in self._packages if each not in self._names]
+        named = {name for each in absent for name in get_close_matches(each, self._names, 1)}
+        nearest = ", ".join(sorted(named.difference(absent)))
+        return (
+            replace(finding, message=f"{finding.message} The nearest name is {nearest}.")
+            if nearest
+            else finding
+        )
 
 
 def place(result: Result) -> str:

@@ -66,7 +66,7 @@ class Packages(Source):
             self._lookups.count_miss(kernel, *asked)
 
     def _stored(self, kernel: Kernel) -> Iterator[Offer | Finding]:
-        return self._lookups.forgiving(self._exact_then_anchored(kernel))
+        return self._lookups.forgiving(self._exact_then_anchored(kernel), bool(self._lookups.pins))
 
     def _exact_then_anchored(self, kernel: Kernel) -> Iterator[Offer | Finding]:
         """An `anchor-block` database stores a function under the hash of its largest sum."""

@@ -10,10 +10,10 @@ from tvm import te
 
 from tests.support import operators
 from tests.support.operators import FAMILIES, Case, draw, nn, op, outputs
+from tests.support.outputs import max_error
 from tests.support.rules import refit, spaces, suggest
 from tophub_server.compiler import targets, traces
 from tophub_server.compiler.rules.space import Config, Unfit, config_of
-from tophub_server.compiler.running import max_error
 
 AVX512 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512", "num-cores": 4}
 AVX2 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell", "num-cores": 1}

@@ -142,12 +142,13 @@ def _kernels_of(
 ) -> list[KernelToTune]:
     # TVM is an optional extra, which --help and the legacy engine do without.
     from tophub_server.compiler import targets
-    from tophub_server.compiler.frontend import loading
+    from tophub_server.compiler.frontend import load
+    from tophub_server.compiler.frontend.shapes import parse_shapes
     from tophub_server.tuning.functions.asking import kernels_of
 
     tvm_target = targets.resolve(target or targets.NATIVE, options.threads)
     client.packages()  # Without a server, say so before a model is read.
-    module = loading.load(model, loading.parse_shapes(shapes))
+    module = load(model, parse_shapes(shapes)).module
     with errors_name(model):
         return kernels_of(module, tvm_target, own_source(options, client), client)
 

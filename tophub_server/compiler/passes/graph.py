@@ -9,7 +9,19 @@ import tvm
 from numpy.typing import NDArray
 from tvm import relax
 
-Rule = Callable[["Graph", Any], Any | None]
+RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+CONVOLUTIONS = ("nn.conv1d", "nn.conv2d", "nn.conv3d")
+TRANSPOSED_CONVOLUTIONS = tuple(f"{name}_transpose" for name in CONVOLUTIONS)
+ELEMENT_WISE = {
+    *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "where"),
+    *("equal", "greater", "greater_equal", "less", "less_equal", "isnan", "astype", "clip"),
+    *("abs", "negative", "sign", "ceil", "floor", "round", "square", "sqrt", "rsqrt"),
+    *("exp", "log", "erf", "sin", "cos", "tanh", "sigmoid", "nn.softplus"),
+    *("nn.relu", "nn.leakyrelu", "nn.gelu", "nn.gelu_tanh", "nn.selu", "nn.silu"),
+}
+POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3))
+
+Rewrite = Callable[["Graph", Any], Any | None]
 """Given a call, returns what should stand in its place, or None to keep it."""
 
 
@@ -42,7 +54,11 @@ class Graph:
     def constant(self, value: Any) -> NDArray[Any] | None:
         source = self.source(value)
         is_tensor = isinstance(source, tvm.ir.expr.GenericConst) and shape(source) is not None
-        return np.from_dlpack(source.value) if is_tensor else None
+        if not is_tensor:
+            return None
+        # NumPy cannot share the memory of a type that it does not have itself.
+        is_shared = np.dtype(str(source.ty.dtype)).isbuiltin == 1
+        return np.from_dlpack(source.value) if is_shared else np.asarray(source.value.numpy())
 
 
 def operator(call: Any) -> str:
@@ -69,10 +85,13 @@ def with_arguments(call: Any, *arguments: Any) -> Any:
     return relax.Call(call.op, arguments, call.attrs)
 
 
-def rewrite(module: Any, rule: Rule) -> Any:
-    """Apply a rule to each operator with a static result, and drop what is then unused."""
+def rewrite(module: Any, rule: Rewrite, static_only: bool = True) -> Any:
+    """Apply a rule to each operator whose result is a static tensor, or to each one.
+
+    What is then unused is dropped.
+    """
     rewriter = _Rewriter(module)
-    rewriter.rule = rule
+    rewriter.rule, rewriter.static_only = rule, static_only
     for name, function in module.functions_items():
         if isinstance(function, relax.Function):
             rewriter.graph = Graph(rewriter.builder_, _count_uses(function))
@@ -97,12 +116,13 @@ def _count_uses(function: Any) -> Counter[Any]:
 
 @relax.expr_functor.mutator
 class _Rewriter(relax.PyExprMutator):  # type: ignore[misc]
-    rule: Rule
+    rule: Rewrite
+    static_only: bool
     graph: Graph
 
     def visit_call_(self, call: Any) -> Any:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
-        if not operator(call) or shape(call) is None:
+        if not operator(call) or (self.static_only and shape(call) is None):
             return call
         replacement = self.rule(self.graph, call)
         return call if replacement is None else replacement

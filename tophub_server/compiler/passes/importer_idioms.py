@@ -1,4 +1,4 @@
-"""Plain operators in place of the ONNX importer's spellings that cannot be fused or laid out.
+"""Plain operators where TVM's own ONNX importer writes what cannot be fused or laid out.
 
 It writes `Clip` and `Pad` as finished functions, and `Sum`, `Max` and `Min` as a stack of copies.
 """
@@ -71,7 +71,8 @@ def _padding(block: Block, passed: dict[Any, Any]) -> Any | None:
     if block.name != "PadInput" or len(block.conditions) != 1:
         return None
     _, load, filler = block.node.body.value.args
-    if not _is_load(load) or not _is_number(filler):
+    # `nn.pad` takes a float, which cannot hold every 64-bit integer.
+    if not _is_load(load) or not _is_number(filler) or float(filler.value) != filler.value:
         return None
     widths = []
     for axis, index, extent in zip(

@@ -10,17 +10,8 @@ from typing import Any
 from tvm import relax
 
 from tophub_server.compiler.passes import graph as graphs
-from tophub_server.compiler.passes.folding import CONVOLUTIONS, RESHAPES
-from tophub_server.compiler.passes.graph import Graph, operator, shape
+from tophub_server.compiler.passes.graph import CONVOLUTIONS, RESHAPES, Graph, operator, shape
 
-_ELEMENT_WISE = {
-    *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "where"),
-    *("equal", "greater", "greater_equal", "less", "less_equal", "isnan", "astype", "clip"),
-    *("abs", "negative", "sign", "ceil", "floor", "round", "square", "sqrt", "rsqrt"),
-    *("exp", "log", "erf", "sin", "cos", "tanh", "sigmoid", "nn.softplus"),
-    *("nn.relu", "nn.leakyrelu", "nn.gelu", "nn.gelu_tanh", "nn.selu", "nn.silu"),
-}
-_POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3))
 _ADAPTIVE_POOLS = tuple(f"nn.adaptive_avg_pool{rank}d" for rank in (1, 2, 3))
 _REDUCTIONS = ("mean", "sum", "max", "min")
 _CHANNELS_LAST = {"NCW": "NWC", "NCHW": "NHWC", "NCDHW": "NDHWC"}
@@ -74,7 +65,7 @@ def _in_last(graph: Graph, call: Any, name: str, rank: int) -> Any | None:
         )
     if not any(_was_last(graph, each, rank) for each in tensors):
         return None
-    if name in _ELEMENT_WISE:
+    if name in graphs.ELEMENT_WISE:
         return graphs.with_arguments(call, *map(last, operands))
     if name == "concat" and attrs.axis is not None:
         return relax.op.concat([last(each) for each in operands], to_first(rank)[int(attrs.axis)])
@@ -86,7 +77,10 @@ def _in_last(graph: Graph, call: Any, name: str, rank: int) -> Any | None:
     if name in _REDUCTIONS and attrs.keepdims and attrs.axis is not None:
         axes = [to_first(rank)[int(axis)] for axis in attrs.axis]
         return _function(name)(last(operands[0]), axes, keepdims=True)
-    if name in (*_POOLS, *_ADAPTIVE_POOLS, "image.resize2d") and attrs.layout in _CHANNELS_LAST:
+    if (
+        name in (*graphs.POOLS, *_ADAPTIVE_POOLS, "image.resize2d")
+        and attrs.layout in _CHANNELS_LAST
+    ):
         data, layout = last(operands[0]), _CHANNELS_LAST[attrs.layout]
         if name == "image.resize2d":
             options = same("method", "coordinate_transformation_mode", "rounding_method")

@@ -14,8 +14,7 @@ import tvm
 from tvm import relax, te
 
 from tophub_server.compiler.passes import graph as graphs
-from tophub_server.compiler.passes.folding import TRANSPOSED_CONVOLUTIONS
-from tophub_server.compiler.passes.graph import Graph, operator, shape
+from tophub_server.compiler.passes.graph import TRANSPOSED_CONVOLUTIONS, Graph, operator, shape
 from tophub_server.compiler.passes.layout import to_first, to_last
 
 

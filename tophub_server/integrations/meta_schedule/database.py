@@ -16,8 +16,8 @@ from tophub_server.compiler.plan import Offer, Plan, plan
 from tophub_server.integrations.meta_schedule import outcomes
 from tophub_server.integrations.meta_schedule.outcomes import Outcome
 from tophub_server.sources import trials
-from tophub_server.sources.chain import DRAFT, SourceChain
-from tophub_server.sources.lookups import MissingSchedule
+from tophub_server.sources.chain import SourceChain
+from tophub_server.sources.lookups import DRAFT, MissingSchedule
 
 
 @derived_object
@@ -58,34 +58,36 @@ class Database(PyDatabase):  # type: ignore[misc]
             raise ValueError(f'strict is True, False or "convolutions", not {strict!r}')
         self.outcomes: list[Outcome] = []
         """One for each function that TVM has asked for, in order."""
-        packages, client = _with_draft(_listed(package), draft), client or Client()
+        client = client or Client()
         ports = port if isinstance(port, bool) else _listed(port)
         self.chain = SourceChain(
             client,
-            packages,
+            _listed(package),
             port=ports,
             suggest=suggest,
             lock=lock,
             strict=strict,
             allow=_listed(allow),
+            draft=draft,
         )
+        self._notes: list[str] = []
         self._warned: set[str] = set()
         self._target = None if target is None else tvm.target.Target(target)
         self._hashes: set[int] = set()
         self._trials = self.chain.trials
         self._spool = None
-        if packages:
+        if packages := self.chain.names:
             name, draft = packages[0].partition("@")[0], packages[0].partition(DRAFT)[2] or None
             self._spool = Spool(client, name, message="MetaSchedule tuning", draft=draft)
 
     def summary(self) -> str:
         """The counts, then each outcome."""
-        return outcomes.summarise(self.outcomes, [each.message for each in self.chain.findings])
+        return outcomes.summarise(self.outcomes, self._notes)
 
     def settle(self, chosen: Plan) -> None:
         """Note and log what a plan gives, list its misses, and hold it to `strict` and `lock`."""
+        self._notes = notes = [each.message for each in self.chain.findings]
         refused = self.chain.settle(chosen)
-        notes = [each.message for each in self.chain.findings]
         for note in set(notes) - self._warned:
             outcomes.logger.warning("%s", note)
             self._warned.add(note)
@@ -175,14 +177,6 @@ def _record(offer: Offer, kernel: Kernel) -> Any:
         return None
     workload = Workload(kernel.module if offer.module is None else offer.module)
     return records.scheduled_record(offer.schedule, workload, kernel.target, offer.costs)
-
-
-def _with_draft(packages: list[str], draft: str | None) -> list[str]:
-    if draft is None:
-        return packages
-    if not (draft and packages) or "@" in packages[0]:
-        raise ValueError("a draft needs a name, and a package without a version to lie over")
-    return [f"{packages[0]}{DRAFT}{draft}", *packages[1:]]
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:

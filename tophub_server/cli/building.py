@@ -1,0 +1,230 @@
+"""The steps of `tophub build`: read, build, check, time, and only then write."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tvm
+import typer
+
+from tophub_server.cli import remote
+from tophub_server.cli.build_report import BuildReport, findings_of
+from tophub_server.cli.display import progress_bar
+from tophub_server.cli.output import ANSWER_IS_NO, errors_name, note, print_json, say, write_whole
+from tophub_server.cli.tvm_output import tvm_warnings_once
+from tophub_server.client import Client, TopHubError, Unreachable
+from tophub_server.compiler import frontend, running, targets, traces
+from tophub_server.compiler.build import Built, build
+from tophub_server.compiler.check import Check, inputs
+from tophub_server.compiler.check.verdict import first_step, judge
+from tophub_server.compiler.frontend.model import Model, NoReference
+from tophub_server.compiler.frontend.shapes import parse_shapes
+from tophub_server.compiler.plan import Source
+from tophub_server.core.errors import BadInput
+from tophub_server.core.findings import Finding
+from tophub_server.execution.machine import core_count
+from tophub_server.formats.text import file_chunks
+from tophub_server.sources.chain import SourceChain
+from tophub_server.sources.lookups import NO_ANSWER
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    model: Path
+    output: Path | None
+    packages: Sequence[str]
+    target: str
+    threads: int | None
+    shapes: Sequence[str]
+    inputs: Sequence[Path]
+    checks: bool
+    times: bool
+    lock: Path | None
+    is_strict: bool
+
+
+def carry_out(request: BuildRequest, as_json: bool) -> None:
+    with tvm_warnings_once(), progress_bar() as progress, ExitStack() as cleanup:
+        task = progress.add_task(f"Reading {request.model.name}", total=None)
+        report, refusal = _build(
+            request, cleanup, lambda text: progress.update(task, description=text)
+        )
+    print_json(report.to_json()) if as_json else report.show()
+    if refusal:
+        note(f"{refusal} No library was written.")
+        raise typer.Exit(ANSWER_IS_NO)
+    if request.output and not as_json:
+        say(f"Wrote {request.output}.")
+
+
+def _build(
+    request: BuildRequest, cleanup: ExitStack, on_stage: Callable[[str], None]
+) -> tuple[BuildReport, str | None]:
+    """With the reason, if the library is not to be had."""
+    shapes, target = parse_shapes(request.shapes), targets.resolve(request.target, request.threads)
+    device = targets.device_here(target)
+    if request.times and device is None:
+        raise BadInput(f"this machine cannot run code for {request.target}; build it without --run")
+    running.use_threads(min(int(target.attrs.get("num-cores", 0)) or core_count(), core_count()))
+    _require_free(request, [request.model])
+    chain, findings = _sources(request)
+    model = frontend.load(request.model, shapes)
+    _require_free(request, model.files)
+    given = {str(path): inputs.read(path, model) for path in request.inputs}
+    check = None
+    if request.checks:
+        on_stage("Running the reference")
+        check = cleanup.enter_context(closing(_check_of(request.model, model, given)))
+
+    built = _built(request.model, model, target, chain.sources, on_stage)
+    if not findings:
+        findings += _unanswered(built)
+    findings += [*chain.findings, *findings_of(built.plan)]
+    executable, library = built.executable, None
+    if request.output:
+        on_stage("Linking")
+        library = _link(
+            built, request.output, Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        )
+    loaded = (
+        tvm.runtime.load_module(str(library))
+        if library and device and library.suffix == ".so"
+        else None
+    )
+
+    report, refusal = BuildReport(built.plan, model.inputs, model.outputs), None
+    with _failure_to_run(request.model):
+        if check:
+            on_stage("Checking")
+            verdict = judge(check, built, chain.sources, loaded)
+            report, refusal = replace(report, checked=verdict.checked), verdict.fault
+            findings += verdict.findings
+        else:
+            findings.append(
+                Finding("not_checked", "info", "The library was compared with nothing.")
+            )
+        if request.times and not refusal:
+            on_stage("Timing")
+            values = next(iter((check.inputs if check else given).values()), None)
+            run = running.Run(
+                executable if loaded is None else loaded,
+                next(inputs.seeded(model)) if values is None else values,
+                device,
+            )
+            report = replace(report, seconds=run.seconds(), kernel_seconds=run.kernel_seconds())
+
+    if (
+        request.is_strict
+        and not refusal
+        and (warnings := [f for f in findings if f.severity != "info"])
+    ):
+        refusal = f"The build is strict, and has a warning: {warnings[0].message.rstrip('.')}."
+    chain.settle(built.plan, is_kept=not refusal)
+    if request.output and library and not refusal:
+        write_whole(request.output, file_chunks(library), mode=0o777)
+    return replace(report, findings=findings), refusal
+
+
+def _require_free(request: BuildRequest, read: Sequence[Path]) -> None:
+    """Refuse an output that cannot be written, or that is a file which the build reads."""
+    if (output := request.output) is None:
+        return
+    if output.is_dir() or not output.parent.is_dir():
+        raise BadInput(f"{output} is a folder, or is in a folder that does not exist")
+    kinds = {
+        **dict.fromkeys(read, "holds the model's weights"),
+        **dict.fromkeys(request.inputs, "holds the inputs"),
+        **({request.lock: "is the lock file"} if request.lock else {}),
+        request.model: "is the model",
+    }
+    for path, kind in kinds.items():
+        if output.resolve() == path.resolve():
+            raise BadInput(f"{output} {kind}; name another file for the library")
+
+
+def _sources(request: BuildRequest) -> tuple[SourceChain, list[Finding]]:
+    url, token = remote.address()
+    try:
+        chain = SourceChain(Client(url, token), request.packages, lock=request.lock)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    chain.require_pins()
+    try:
+        Client(url, token, cache=False).packages()
+    except TopHubError as error:
+        is_absent = isinstance(error, Unreachable)
+        cause = f"No server answers at {url}" if is_absent else error
+        message = f"{cause}; building on suggestions and on cached records."
+        # Who names no package may well have no server.
+        return chain, [
+            Finding(
+                "no_server", "info" if is_absent and not request.packages else "warning", message
+            )
+        ]
+    return chain, []
+
+
+def _unanswered(built: Built) -> list[Finding]:
+    """The server may list its packages, and still refuse a lookup or fail at one."""
+    reasons = (each for choice in built.plan for each in choice.reasons if each.code == NO_ANSWER)
+    return [replace(first, severity="warning") for first in itertools.islice(reasons, 1)]
+
+
+def _check_of(path: Path, model: Model, given: Any) -> Check:
+    with errors_name(path):
+        try:
+            return Check(model, given)
+        except NoReference as reason:
+            cause = str(reason).rstrip(".")
+            raise BadInput(
+                f"it cannot be checked: {cause}. --no-check builds it as it is"
+            ) from None
+
+
+def _built(
+    path: Path,
+    model: Model,
+    target: Any,
+    sources: Sequence[Source],
+    on_stage: Callable[[str], None],
+) -> Built:
+    def fails(part: Model) -> bool:
+        try:
+            build(part.module, target, sources)
+        except traces.TVM_ERRORS:
+            return True
+        return False
+
+    try:
+        return build(model.module, target, sources, on_stage)
+    except BadInput:
+        raise
+    except traces.TVM_ERRORS as error:
+        step = first_step(model, fails)
+        raise BadInput(f"{path}: TVM cannot compile {step}: {traces.cause(error)}") from None
+
+
+@contextmanager
+def _failure_to_run(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except traces.TVM_ERRORS as error:
+        raise BadInput(f"{path}: the library fails: {traces.cause(error)}") from None
+
+
+def _link(built: Built, output: Path, folder: Path) -> Path:
+    library = folder / ("model.tar" if output.suffix.lower() == ".tar" else "model.so")
+    try:
+        built.executable.export_library(str(library))
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise BadInput(
+            f"{output} cannot be linked: {str(error).strip()[:300]}\nSet CXX to a C++ compiler "
+            "for the target, or write a .tar, which TVM links where it loads it."
+        ) from None
+    return library

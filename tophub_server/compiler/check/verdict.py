@@ -1,0 +1,92 @@
+"""Checks a build as far as this machine can, and names the node at which it goes wrong."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tophub_server.compiler import targets, traces
+from tophub_server.compiler.build import Built, build
+from tophub_server.compiler.check import Check, Checked, Evidence
+from tophub_server.compiler.frontend.model import Model
+from tophub_server.compiler.plan import Source
+from tophub_server.compiler.suggestions import Rules
+from tophub_server.core.errors import BadInput
+from tophub_server.core.findings import Finding
+
+_WEAK_TOLERANCE = 10.0
+_LEAST_FINITE_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class BuildVerdict:
+    checked: Checked | None
+    """None if the build's own kernels could not run here."""
+    fault: str | None
+    findings: Sequence[Finding]
+
+
+def judge(
+    check: Check, built: Built, sources: Sequence[Source], library: Any = None
+) -> BuildVerdict:
+    """`library` is the build as it was written, if that can be loaded here."""
+    target = built.parts.target
+    executable, device, evidence = _runnable(built, check.model)
+    checked = check.of(
+        library if library is not None else executable, device, evidence or "portable"
+    )
+    if checked.difference.fault is None:
+        findings = [*_weaknesses(checked)]
+        if evidence is None:
+            message = (
+                f"This machine cannot run its {target.kind.name} kernels, so they are not checked. "
+                "A build of the model for this machine is right."
+            )
+            findings.append(Finding("unchecked", "warning", message))
+        return BuildVerdict(checked if evidence else None, None, findings)
+
+    def is_wrong(part: Model) -> bool:
+        with closing(Check(part, check.inputs)) as smaller:
+            executable, device, _ = _runnable(build(part.module, target, sources), part)
+            return smaller.of(executable, device).difference.fault is not None
+
+    output = f"the output {checked.output}: " if checked.output else ""
+    fault = (
+        f"The library differs from {checked.reference}: {output}{checked.difference.fault}. "
+        f"The first to differ is {first_step(check.model, is_wrong)}."
+    )
+    return BuildVerdict(checked, fault, [Finding("wrong_library", "error", fault)])
+
+
+def first_step(model: Model, is_faulty: Callable[[Model], bool]) -> str:
+    """The node that ends the shortest faulty start of a model, which as a whole is faulty."""
+
+    def ends_faulty(step: int) -> bool:
+        with suppress(BadInput, *traces.TVM_ERRORS):
+            return is_faulty(model.until(step))
+        return False
+
+    found = bisect.bisect_left(range(len(model.steps) - 1), True, key=ends_faulty)
+    return model.steps[found] if model.steps else "an input or a constant"
+
+
+def _runnable(built: Built, model: Model) -> tuple[Any, Any, Evidence | None]:
+    target, here = built.parts.target, targets.resolve()
+    if (device := targets.device_here(target)) is not None:
+        return built.executable, device, "host"
+    if target.kind.name == "llvm" and not any(
+        each.offer.trace and traces.uses_intrinsics(each.offer.trace) for each in built.plan
+    ):
+        return built.for_target(here), None, "portable"
+    return build(model.module, here, [Rules()]).executable, None, None
+
+
+def _weaknesses(checked: Checked) -> list[Finding]:
+    if checked.finite_share < _LEAST_FINITE_SHARE:
+        cause = "seeded inputs make most of an output infinite or NaN"
+    elif checked.difference.tolerance > _WEAK_TOLERANCE and checked.difference.error > 1:
+        cause = f"roundings alone move the output {checked.output} by more than its size"
+    else:
+        return []
+    return [Finding("weak_check", "warning", f"The check shows little: {cause}. Give real inputs.")]

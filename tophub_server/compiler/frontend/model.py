@@ -1,0 +1,69 @@
+"""A model as it was read: its Relax module, its signature, and what it can be checked against."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tophub_server.core.errors import BadInput
+
+Arrays = Sequence[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class NamedTensor:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    """An extent that is not fixed is a name."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class NoReference(BadInput):
+    """The reference cannot run this model at all."""
+
+
+class InvalidInputs(BadInput):
+    """The reference refuses these values."""
+
+
+class Reference(ABC):
+    """Another way to run a model, whose outputs a library must have."""
+
+    name: str
+    quantises: bool = False
+    """Whether the model rounds to integers inside, so that a rounding error can become a step."""
+
+    @abstractmethod
+    def run(self, inputs: Arrays) -> Arrays:
+        """All outputs, in order."""
+
+    @abstractmethod
+    def disturbed(self, inputs: Arrays) -> Iterator[Arrays]:
+        """The outputs of run after run, each with other errors of the size of a rounding."""
+
+    def close(self) -> None:  # noqa: B027 - most have nothing to release
+        """Release what it holds."""
+
+
+class Model(ABC):
+    module: Any
+    """Its function `main` takes the inputs in order."""
+    inputs: Sequence[NamedTensor]
+    outputs: Sequence[NamedTensor]
+    steps: Sequence[str]
+    """How a message names each of its nodes, in the order in which they run."""
+    files: Sequence[Path] = ()
+    """All that it was read from."""
+
+    @abstractmethod
+    def reference(self) -> Reference: ...
+
+    @abstractmethod
+    def until(self, step: int) -> "Model":
+        """Its nodes up to and with that one. The outputs are the values that later nodes read."""

@@ -1,0 +1,257 @@
+"""Convolutions and pools: the operators that slide a window."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from tophub_server.compiler.frontend.onnx.node import Node, converts
+from tophub_server.compiler.frontend.onnx.operators.indexing import checked, scattered
+from tophub_server.compiler.frontend.onnx.operators.reductions import extreme
+from tophub_server.compiler.frontend.onnx.operators.shapes import padded
+from tophub_server.compiler.frontend.values import (
+    Unsupported,
+    Value,
+    apply,
+    compute,
+    constant,
+    fixed,
+    reduce,
+)
+
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """How a window moves along one axis."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.before + self.size + self.after - self.span) // self.stride + 1
+
+    def with_padding(self, total: int, mode: str) -> "Axis":
+        """An odd one goes at the end for `SAME_UPPER`, and otherwise at the start."""
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        return replace(self, before=before, after=total - before)
+
+    def rounded_up(self) -> "Axis":
+        """Padded for a last window that is cut short, unless that would start in the padding."""
+        count = -(-(self.before + self.size + self.after - self.span) // self.stride) + 1
+        count -= (count - 1) * self.stride >= self.before + self.size
+        return replace(self, after=(count - 1) * self.stride + self.span - self.before - self.size)
+
+
+def _stated_axes(node: Node, x: Value, taps: Sequence[int]) -> tuple[list[Axis], str]:
+    rank, pads = x.rank - 2, node.attribute("pads", [0] * 2 * (x.rank - 2))
+    if not 1 <= rank <= 3:
+        raise Unsupported(f"a window over {rank} axes is not supported")
+    if node.attribute("kernel_shape", list(taps)) != list(taps):
+        raise Unsupported("its attribute kernel_shape is not the shape of its weights")
+    steps = [node.attribute(name, [1] * rank) for name in ("strides", "dilations")]
+    if min(*taps, *itertools.chain(*steps)) < 1 or min(pads) < 0:
+        raise Unsupported("a size, a stride or a dilation is below 1, or a pad is negative")
+    mode = node.choice("auto_pad", *_AUTO_PADS, "") or "NOTSET"
+    pads = pads if mode == "NOTSET" else [0] * 2 * rank
+    columns = zip(fixed(x.shape[2:]), taps, *steps, pads[:rank], pads[rank:], strict=True)
+    return list(itertools.starmap(Axis, columns)), mode
+
+
+def window_of(node: Node, x: Value, taps: Sequence[int]) -> list[Axis]:
+    axes, mode = _stated_axes(node, x, taps)
+    if mode.startswith("SAME"):
+        totals = ((-(-a.size // a.stride) - 1) * a.stride + a.span - a.size for a in axes)
+        axes = [a.with_padding(max(0, total), mode) for a, total in zip(axes, totals, strict=True)]
+    return axes
+
+
+def _options(axes: Sequence[Axis]) -> dict[str, list[int]]:
+    if min(axis.outputs for axis in axes) < 1:
+        raise Unsupported("its window is larger than its padded input")
+    return {
+        "strides": [axis.stride for axis in axes],
+        "padding": [axis.before for axis in axes] + [max(0, axis.after) for axis in axes],
+        "dilation": [axis.dilation for axis in axes],
+    }
+
+
+def convolve(node: Node, x: Value, weights: Value) -> Value:
+    axes = window_of(node, x, fixed(weights.shape[2:]))
+    function = getattr(relax.op.nn, f"conv{len(axes)}d")
+    return Value(function(x.expr, weights.expr, groups=node.attribute("group"), **_options(axes)))
+
+
+def _with_bias(node: Node, result: Value) -> Value:
+    return result + bias.along(1, result.rank) if (bias := node.optional(2)) else result
+
+
+@converts("Conv")
+def convolution(node: Node) -> Value:
+    return _with_bias(node, convolve(node, node[0], node[1]))
+
+
+@converts("ConvTranspose")
+def transposed_convolution(node: Node) -> Value:
+    x, weights = node[0], node[1]
+    axes, mode = _stated_axes(node, x, fixed(weights.shape[2:]))
+    extras = node.attribute("output_padding", [0] * len(axes))
+    wanted = node.attribute("output_shape", [])[-len(axes) :]
+    if wanted or mode.startswith("SAME"):
+        sizes = wanted or [axis.size * axis.stride for axis in axes]
+        for at, (axis, extra, size) in enumerate(zip(axes, extras, sizes, strict=True)):
+            total = (axis.size - 1) * axis.stride + axis.span + extra - size
+            axes[at] = axis.with_padding(max(0, total), mode)
+            extras[at] -= min(0, total) if wanted else 0
+    is_usual = all(
+        max(axis.before, axis.after) < axis.span and 0 <= extra < axis.stride
+        for axis, extra in zip(axes, extras, strict=True)
+    )
+    result = Value(
+        getattr(relax.op.nn, f"conv{len(axes)}d_transpose")(
+            x.expr,
+            weights.expr,
+            strides=[axis.stride for axis in axes],
+            dilation=[axis.dilation for axis in axes],
+            padding=[a.before for a in axes] + [a.after for a in axes] if is_usual else 0,
+            output_padding=extras if is_usual else 0,
+            groups=node.attribute("group"),
+        )
+    )
+    if not is_usual:  # TVM cannot cut more than a window, nor add more than a stride.
+        whole = [(0, 0), (0, 0), *((0, extra) for extra in extras)]
+        cuts = [(0, 0), (0, 0), *((-axis.before, -axis.after) for axis in axes)]
+        result = padded(padded(result, whole, constant(0, x.dtype)), cuts, constant(0, x.dtype))
+    return _with_bias(node, result)
+
+
+def _pool_axes(node: Node) -> tuple[list[Axis], list[Axis]]:
+    """The window as it is stated, and with the padding that its last place needs."""
+    axes = window_of(node, node[0], node.attribute("kernel_shape"))
+    return axes, [axis.rounded_up() for axis in axes] if node.attribute("ceil_mode", 0) else axes
+
+
+def _pool(name: str, x: Value, axes: Sequence[Axis], **options: Any) -> Value:
+    for at, axis in enumerate(axes):
+        x = x.slice(2 + at, range(axis.size + min(0, axis.after)))
+    function = getattr(relax.op.nn, f"{name}_pool{len(axes)}d")
+    return Value(function(x.expr, [axis.taps for axis in axes], **_options(axes), **options))
+
+
+def _over_windows(
+    name: str, axes: Sequence[Axis], reducer: Any, term: Callable[..., Any], *inputs: Value
+) -> Value:
+    """`term(output's place, input's place, whether that is inside, *inputs)` for each tap."""
+
+    def cell(place: Any, *tensors: Any) -> Any:
+        taps = [te.reduce_axis((0, tirx.const(axis.taps, "int64")), "tap") for axis in axes]
+        sources = [
+            at * axis.stride + tap * axis.dilation - axis.before
+            for at, tap, axis in zip(place[2:], taps, axes, strict=True)
+        ]
+        pairs = zip(sources, axes, strict=True)
+        is_inside = tirx.all(*(tirx.all(at >= 0, at < axis.size) for at, axis in pairs))
+        return reducer(term(place, (*place[:2], *sources), is_inside, *tensors), axis=taps)
+
+    _options(axes)
+    return compute(name, [*inputs[0].shape[:2], *(axis.outputs for axis in axes)], cell, *inputs)
+
+
+def _window_sums(x: Value, axes: Sequence[Axis]) -> Value:
+    def term(_: Any, source: Any, is_inside: Any, data: Any) -> Any:
+        return te.if_then_else(is_inside, data[source], tirx.const(0, x.dtype))
+
+    return _over_windows("window_sum", axes, te.sum, term, x)
+
+
+@converts("MaxPool")
+def max_pool(node: Node) -> tuple[Value, ...]:
+    x, (_, axes), is_by_columns = node[0], _pool_axes(node), node.attribute("storage_order", 0)
+    result = _pool("max", x, axes)
+    if not node.wants(1):
+        return (result,)
+    places = np.arange(x.size).reshape(fixed(x.shape))
+
+    def term(place: Any, source: Any, is_inside: Any, data: Any, largest: Any) -> Any:
+        last = tirx.const(x.size - 1, "int64")
+        flat = sum(at * step // 8 for at, step in zip(source, places.strides, strict=True))
+        return te.if_then_else(
+            is_inside, tirx.Select(data[source] < largest[place], last, flat), last
+        )
+
+    found = _over_windows("max_pool_places", axes, te.min, term, x, result)
+    if is_by_columns:
+        spatial = range(x.rank - 1, 1, -1)
+        by_columns = places.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *spatial)
+        found = Value(by_columns.ravel()).take(found, is_safe=True)
+    return result, found
+
+
+@converts("AveragePool")
+def average_pool(node: Node) -> Value:
+    x, (stated, axes) = node[0], _pool_axes(node)
+    counts_padding = bool(node.attribute("count_include_pad", 0))
+    overhangs = any(a.after > b.after for a, b in zip(axes, stated, strict=True))
+    is_dilated = any(axis.dilation > 1 for axis in axes)
+    if not (overhangs or is_dilated):
+        return _pool("avg", x, axes, count_include_pad=counts_padding)
+    if overhangs and is_dilated and counts_padding:
+        raise Unsupported(
+            "with dilations, ceil_mode and count_include_pad, ONNX and onnxruntime divide its last "
+            "window by different counts; pad the input so that no window is cut short"
+        )
+    counts = np.ones(())
+    for axis, own in zip(axes, stated, strict=True):
+        starts = np.arange(axis.outputs)[:, None] * axis.stride - axis.before
+        places = starts + np.arange(axis.taps) * axis.dilation
+        low, high = (-own.before, own.size + own.after) if counts_padding else (0, own.size)
+        counts = np.multiply.outer(counts, ((places >= low) & (places < high)).sum(1))
+    wide = x.cast("float64" if x.dtype == "float64" else "float32")
+    return (_window_sums(wide, axes) / constant(np.maximum(counts, 1), wide.dtype)).cast(x.dtype)
+
+
+@converts("LpPool", "GlobalLpPool", wide=True)
+def norm_pool(node: Node) -> Value:
+    x, p = node[0], node.attribute("p")
+    powers = apply("power", abs(x), p)
+    if node.op_type == "LpPool":
+        return apply("power", _window_sums(powers, _pool_axes(node)[1]), 1 / p)
+    return apply("power", reduce("sum", powers, range(2, x.rank)), 1 / p)
+
+
+@converts("GlobalAveragePool")
+def global_average(node: Node) -> Value:
+    return reduce("mean", node[0], range(2, node[0].rank))
+
+
+@converts("GlobalMaxPool", wide=True)
+def global_max(node: Node) -> Value:
+    return extreme("max", node[0], range(2, node[0].rank))
+
+
+@converts("MaxUnpool")
+def max_unpool(node: Node) -> Value:
+    x = node[0]
+    axes, _ = _stated_axes(node, x, node.attribute("kernel_shape"))
+    sizes = [(a.size - 1) * a.stride + a.taps - a.before - a.after for a in axes]
+    shape = [*x.shape[:2], *sizes]
+    if node.optional(2) and node.known(2).tolist() != shape:
+        raise Unsupported(
+            "its input output_shape is not the shape that its attributes give, and ONNX and "
+            "onnxruntime then place the values differently"
+        )
+    return scattered(constant(0, x.dtype).broadcast(shape), checked(node[1], math.prod(shape)), x)

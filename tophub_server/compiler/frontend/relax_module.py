@@ -1,0 +1,141 @@
+"""A Relax module as a model. Its reference is itself, with nothing folded, fused or scheduled."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import tvm
+from tvm import relax
+
+from tophub_server.compiler import traces
+from tophub_server.compiler.frontend.model import (
+    Arrays,
+    InvalidInputs,
+    Model,
+    NamedTensor,
+    NoReference,
+    Reference,
+)
+from tophub_server.compiler.frontend.shapes import Shapes, fixed_shapes
+from tophub_server.compiler.passes import graph
+from tophub_server.compiler.running import Run, unscheduled
+from tophub_server.core.errors import BadInput
+from tophub_server.formats.text import read_document
+
+_ROUNDINGS = {"float64": 16, "float32": 16}
+"""How many of them disturb an input. A 16-bit type gets one."""
+
+
+class RelaxModel(Model):
+    def __init__(self, module: Any, files: Sequence[Path] = ()) -> None:
+        self.module, self.files, main = module, files, module["main"]
+        self._bindings = [each for block in main.body.blocks for each in block.bindings]
+        self.inputs = [described(str(each.name), each.ty) for each in main.params]
+        results = _tensor_types(main.body.body.ty)
+        self.outputs = [described(f"output{at}", kind) for at, kind in enumerate(results)]
+        self.steps = [
+            f"node {each.var.name} (operator {graph.operator(each.value) or 'none'})"
+            for each in self._bindings
+        ]
+
+    def reference(self) -> Reference:
+        values = [*self.module["main"].params, *(each.var for each in self._bindings)]
+        dtypes = {str(kind.dtype) for each in values for kind in _tensor_types(each.ty)}
+        return _Unscheduled(self.module, dtypes)
+
+    def until(self, step: int) -> Model:
+        main, kept = self.module["main"], self._bindings[: step + 1]
+        rest = [*(each.value for each in self._bindings[step + 1 :]), main.body.body]
+        needed = {variable for each in rest for variable in relax.analysis.free_vars(each)}
+        results = [each.var for each in kept if each.var in needed or each is kept[-1]]
+        result = relax.Var("result", relax.TupleType([each.ty for each in results]))
+        block = relax.DataflowBlock([*kept, relax.VarBinding(result, relax.Tuple(results))])
+        module = self.module.clone()
+        body = relax.SeqExpr([block], result)
+        module["main"] = relax.Function(main.params, body, result.ty, main.is_pure, main.attrs)
+        return RelaxModel(relax.transform.Normalize()(module))
+
+
+class _Unscheduled(Reference):
+    name = "unscheduled"
+
+    def __init__(self, module: Any, dtypes: set[str]) -> None:
+        try:
+            self._executable = unscheduled(module)
+        except traces.TVM_ERRORS as error:
+            raise NoReference(f"TVM cannot compile it unscheduled: {traces.cause(error)}") from None
+        self.quantises = bool(dtypes & {"int8", "uint8"})
+        floats = [name for name in dtypes if name in ("float16", "bfloat16", *_ROUNDINGS)]
+        errors = (float(ml_dtypes.finfo(name).eps) * _ROUNDINGS.get(name, 1) for name in floats)
+        self._error = max(errors, default=0.0)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            return Run(self._executable, inputs).outputs()
+        except traces.TVM_ERRORS as error:
+            raise InvalidInputs(traces.cause(error)) from None
+
+    def disturbed(self, inputs: Arrays) -> Iterator[Arrays]:
+        rng = np.random.default_rng(0)
+
+        def moved(x: Any) -> Any:
+            noise = 1 + rng.uniform(-self._error, self._error, x.shape)
+            return np.where(x % 1 == 0, x, x * noise).astype(x.dtype)
+
+        while True:
+            with np.errstate(all="ignore"):
+                values = [moved(x) if "float" in x.dtype.name else x for x in inputs]
+            yield self.run(values)
+
+
+def described(name: str, kind: Any) -> NamedTensor:
+    extents = (
+        kind.shape.values if isinstance(getattr(kind, "shape", None), relax.ShapeExpr) else "?"
+    )
+    shape = tuple(int(e) if isinstance(e, tvm.tirx.IntImm) else str(e) for e in extents)
+    return NamedTensor(name, str(getattr(kind, "dtype", "")), shape)
+
+
+def _tensor_types(kind: Any) -> list[Any]:
+    if isinstance(kind, relax.TupleType):
+        return [each for field in kind.fields for each in _tensor_types(field)]
+    return [kind] if isinstance(kind, relax.TensorType) else []
+
+
+def load(path: Path, shapes: Shapes) -> Model:
+    try:
+        module = tvm.ir.load_json(read_document(path))
+    except traces.TVM_ERRORS as error:
+        raise BadInput(
+            f"{path} is cut short, or is neither an ONNX model nor a Relax module as "
+            f"tvm.ir.save_json writes it: {traces.cause(error)}"
+        ) from None
+    has_main = isinstance(module, tvm.IRModule) and "main" in module
+    if not has_main or not isinstance(module["main"], relax.Function):
+        raise BadInput(f"{path} holds no module with a Relax function named main")
+    parameters = module["main"].params
+    for parameter in parameters:
+        kind = parameter.ty
+        if not (isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr)):
+            raise BadInput(f"{path}: the input {parameter.name} is not a tensor with a shape")
+    inputs = {
+        str(each.name): [
+            int(axis) if isinstance(axis, tvm.tirx.IntImm) else str(getattr(axis, "name", "?"))
+            for axis in each.ty.shape.values
+        ]
+        for each in parameters
+    }
+    fixed = fixed_shapes(path, inputs, shapes)
+    values = {
+        axis: tvm.tirx.IntImm("int64", extent)
+        for each in parameters
+        for axis, extent in zip(each.ty.shape.values, fixed[str(each.name)], strict=True)
+        if isinstance(axis, tvm.ir.Var)
+    }
+    try:
+        module = relax.transform.BindSymbolicVars(values, "main")(module) if values else module
+    except traces.TVM_ERRORS as error:
+        raise BadInput(f"{path} does not take these shapes: {traces.cause(error)}") from None
+    return RelaxModel(module, [path])

@@ -1,0 +1,386 @@
+"""Tensors as a converter sees them: computed at once if they are known, else added to the graph.
+
+So the arithmetic on shapes that exporters write folds away as a model is read. An extent that
+depends on data is a variable, and a shape that holds one is an array of objects.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - it teaches NumPy the name bfloat16
+import numpy as np
+import tvm
+from numpy.typing import NDArray
+from tvm import relax, te
+
+from tophub_server.compiler.passes.half_precision import NARROWED
+
+Extent = Any
+"""An `int`, or an expression of TVM's if it is known only when the model runs."""
+
+HALF = ("float16", "bfloat16")
+MOST_ELEMENTS = 1 << 31
+"""Kernels index a tensor with 32 bits."""
+
+
+class Unsupported(Exception):
+    """A node cannot be built. The message gives the cause, and a remedy if there is one."""
+
+
+def _divide(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    """Integers are divided exactly, and towards zero."""
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+_NUMPY: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(np, name)
+        for name in """add subtract multiply power maximum minimum negative abs sign floor ceil
+        sqrt exp log equal less less_equal logical_and logical_or logical_xor logical_not isnan
+        bitwise_and bitwise_or bitwise_xor where floor_divide round""".split()  # noqa: SIM905
+    },
+    "divide": _divide,
+    "mod": np.fmod,
+    "floor_mod": np.mod,
+}
+_DIVISIONS = ("divide", "mod", "floor_mod", "floor_divide")
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b: a + b,
+    "subtract": lambda a, b: a - b,
+    "multiply": lambda a, b: a * b,
+}
+
+
+class Value:
+    def __init__(self, data: Any) -> None:
+        """`data` is an array, or an expression of Relax, which is added to the current function."""
+        self.array: NDArray[Any] | None = None
+        if isinstance(data, np.ndarray | np.generic):
+            self.array = _plain(np.asarray(data))
+            self.shape: list[Extent] = list(data.shape)
+            self.dtype = "int64" if data.dtype == object else data.dtype.name
+        else:
+            self.expr = data if isinstance(data, relax.Var) else builder().emit(data)
+            kind = self.expr.ty
+            if not isinstance(kind.shape, relax.ShapeExpr):
+                raise Unsupported("the shape of its result cannot be worked out")
+            self.shape, self.dtype = [_extent(e) for e in kind.shape.values], str(kind.dtype)
+            if self.is_empty:
+                self.array = np.zeros(self.shape, self.dtype)
+        if self.is_static and self.size > MOST_ELEMENTS:
+            raise Unsupported("a tensor has over 2³¹ elements, 8 GiB in float32")
+
+    @cached_property
+    def expr(self) -> Any:
+        assert self.array is not None
+        if self.is_empty:  # TVM cannot load a library that holds an empty constant.
+            return builder().emit(
+                relax.op.builtin.alloc_tensor(relax.ShapeExpr(self.shape), self.dtype, 0)
+            )
+        if self.array.dtype != object:
+            return relax.const(np.asarray(self.array, order="C"), self.dtype)
+        cells = [tvm.tirx.const(0, "int64") + each for each in self.array.ravel()]
+
+        def fill(cells: Any) -> Any:
+            def cell(at: Any) -> Any:
+                return sum(tvm.tirx.Select(at == i, c, c * 0) for i, c in enumerate(cells))
+
+            return te.compute([tvm.tirx.const(len(cells), "int64")], cell, "extents")
+
+        return Value(builder().emit_te(fill, cells)).reshape(self.shape).expr
+
+    @property
+    def known(self) -> NDArray[Any] | None:
+        """Its numbers, if they depend on no input."""
+        return None if self.array is None or self.array.dtype == object else self.array
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Extent:
+        return math.prod(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(extent, int) for extent in self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.is_static and self.size == 0
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """An axis that may count from the end, of this tensor with `extra` more axes."""
+        rank = self.rank + extra
+        if not -rank <= axis < rank:
+            raise Unsupported(f"a tensor of rank {rank} has no axis {axis}")
+        return axis % rank
+
+    def cast(self, dtype: str) -> "Value":
+        if dtype == self.dtype:
+            return self
+        if self.known is not None:
+            with np.errstate(all="ignore"):
+                return Value(self.known.astype(dtype))
+        if dtype == "bool":
+            return ~self.equals(0)
+        return Value(relax.op.astype(self.expr, dtype))
+
+    def narrowed(self, dtype: str) -> "Value":
+        """In the 16-bit type that the model has, of which no rounding is wanted."""
+        if self.array is not None or dtype == self.dtype:
+            return self.cast(dtype)
+        return Value(builder().emit(relax.op.astype(self.expr, dtype), NARROWED))
+
+    def reshape(self, shape: Sequence[Extent]) -> "Value":
+        shape = [_extent(extent) for extent in shape]
+        if self.array is not None and all(isinstance(extent, int) for extent in shape):
+            return Value(self.array.reshape(shape))
+        if self.is_static and all(isinstance(extent, int) for extent in shape):
+            if shape == self.shape:
+                return self
+            if math.prod(shape) != self.size:
+                raise Unsupported(f"a tensor of shape {self.shape} cannot become {shape}")
+        return Value(relax.op.reshape(self.expr, shape))
+
+    def along(self, axis: int, rank: int) -> "Value":
+        """A vector as one axis of a tensor whose others have the extent 1."""
+        return self.reshape([self.size if at == axis else 1 for at in range(rank)])
+
+    def unsqueeze(self, axis: int) -> "Value":
+        axis = self.axis(axis, extra=1)
+        return self.reshape([*self.shape[:axis], 1, *self.shape[axis:]])
+
+    def transpose(self, *order: int) -> "Value":
+        if self.array is not None:
+            return Value(self.array.transpose(order))
+        if list(order) == list(range(self.rank)):
+            return self
+        return Value(relax.op.permute_dims(self.expr, list(order)))
+
+    def moved(self, source: int, destination: int) -> "Value":
+        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        order.insert(self.axis(destination), self.axis(source))
+        return self.transpose(*order)
+
+    def broadcast(self, shape: Sequence[Extent]) -> "Value":
+        if all(isinstance(extent, int) for extent in shape):
+            if self.array is not None:
+                return Value(np.broadcast_to(self.array, shape))
+            if self.is_static and list(shape) == self.shape:
+                return self
+        return Value(relax.op.broadcast_to(self.expr, list(shape)))
+
+    def slice(self, axis: int, places: range) -> "Value":
+        """The elements at these places of one axis, all of which exist."""
+        if isinstance(self.shape[axis], int) and places == range(self.shape[axis]):
+            return self
+        if self.array is not None or not places:
+            return self.take(Value(np.array(places, "int64")), axis)
+        stop = places[-1] + (1 if places.step > 0 else -1)
+        stop = stop if stop >= 0 else -self.shape[axis] - 1
+        step = places.step if len(places) > 1 else int(np.sign(places.step))
+        return Value(relax.op.strided_slice(self.expr, [axis], [places[0]], [stop], [step]))
+
+    def take(self, indices: "Value", axis: int = 0, is_safe: bool = False) -> "Value":
+        """Indices may count from the end. Unless they are safe, the library checks them."""
+        extent, known = self.shape[axis], indices.known
+        if known is not None and isinstance(extent, int):
+            if (outside := known[(known < -extent) | (known >= extent)]).size:
+                raise Unsupported(f"the index {outside[0]} is outside an axis of {extent}")
+            if self.array is not None:
+                return Value(np.asarray(np.take(self.array, known, axis), self.array.dtype))
+            indices = Value(np.where(known < 0, known + extent, known))
+        return Value(relax.op.take(self.expr, indices.expr, axis, "clip" if is_safe else "fast"))
+
+    def equals(self, other: Any) -> "Value":
+        return _compare("equal", self, other)
+
+    def __lt__(self, other: Any) -> "Value":
+        return _compare("less", self, other)
+
+    def __le__(self, other: Any) -> "Value":
+        return _compare("less_equal", self, other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return _compare("less", other, self)
+
+    def __ge__(self, other: Any) -> "Value":
+        return _compare("less_equal", other, self)
+
+    def __add__(self, other: Any) -> "Value":
+        return apply("add", self, other)
+
+    def __radd__(self, other: Any) -> "Value":
+        return apply("add", other, self)
+
+    def __sub__(self, other: Any) -> "Value":
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Any) -> "Value":
+        return apply("multiply", self, other)
+
+    def __rmul__(self, other: Any) -> "Value":
+        return apply("multiply", other, self)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return apply("divide", other, self)
+
+    def __neg__(self) -> "Value":
+        return apply("negative", self)
+
+    def __abs__(self) -> "Value":
+        return apply("abs", self)
+
+    def __and__(self, other: "Value") -> "Value":
+        return apply("logical_and", self, other)
+
+    def __or__(self, other: "Value") -> "Value":
+        return apply("logical_or", self, other)
+
+    def __invert__(self) -> "Value":
+        return apply("logical_not", self)
+
+
+def builder() -> Any:
+    return relax.BlockBuilder.current()
+
+
+def constant(value: Any, dtype: str = "int64") -> Value:
+    """From numbers, or from extents of which some may be variables."""
+    array = np.array(value, object)
+    is_symbolic = any(tvm.ir.is_prim_expr(each) for each in array.ravel())
+    return Value(array).cast(dtype) if is_symbolic else Value(np.array(value).astype(dtype))
+
+
+def apply(name: str, *operands: Any) -> Value:
+    """One of Relax's element-wise operators. A Python number takes the type of the last tensor."""
+    dtype = next(each.dtype for each in reversed(operands) if isinstance(each, Value))
+    values = [each if isinstance(each, Value) else constant(each, dtype) for each in operands]
+    known = [each.known for each in values]
+    if name in _DIVISIONS and "int" in dtype and known[1] is not None and not known[1].all():
+        raise Unsupported("it divides an integer by zero")
+    if any(each.is_empty for each in values):
+        known = [np.zeros(each.shape, each.dtype) + (name in _DIVISIONS) for each in values]
+    if name in _NUMPY and all(each is not None for each in known):
+        with np.errstate(all="ignore"):
+            result = np.asarray(_NUMPY[name](*known))
+        return Value(result if result.dtype == bool else result.astype(dtype, copy=False))
+    if name in _SYMBOLIC and all(each.array is not None for each in values):
+        cells = np.frompyfunc(_SYMBOLIC[name], 2, 1)(*(each.array for each in values))
+        return Value(np.array(cells, object))
+    function = getattr(relax.op, name)
+    if "float" in dtype and name in ("multiply", "divide", "mod"):
+        # TVM takes 0 × x for 0, whatever x is, and refuses x / 0. It cannot see into a vector.
+        is_zero = [each is not None and each.ndim == 0 and bool(each == 0) for each in known]
+        if any(is_zero):
+            hidden = (
+                v.reshape([1]) if zero else v for v, zero in zip(values, is_zero, strict=True)
+            )
+            result_shape = values[is_zero[0]].shape
+            return Value(function(*(each.expr for each in hidden))).reshape(result_shape)
+    return Value(function(*(each.expr for each in values)))
+
+
+def _compare(name: str, a: Any, b: Any) -> Value:
+    """TVM rewrites `not a < b` as `b <= a`, so a NaN has to be tested for by itself."""
+    result = apply(name, a, b)
+    for each in (a, b):
+        if isinstance(each, Value) and each.is_float and result.known is None:
+            result &= ~apply("isnan", each.cast("float32") if each.dtype in HALF else each)
+    return result
+
+
+def where(condition: Value, a: Any, b: Any) -> Value:
+    """At least one of `a` and `b` is a tensor."""
+    return apply("where", condition, a, b)
+
+
+def clamp(x: Value, low: Any, high: Any) -> Value:
+    return apply("minimum", apply("maximum", x, low), high)
+
+
+def concat(values: Sequence[Value], axis: int) -> Value:
+    values = [each for each in values if not each.is_empty] or values
+    if len(values) == 1:
+        return values[0]
+    arrays = [each.array for each in values if each.array is not None]
+    if len(arrays) == len(values):
+        return Value(np.concatenate(arrays, axis))
+    return Value(relax.op.concat([each.expr for each in values], axis))
+
+
+def stack(values: Sequence[Value], axis: int) -> Value:
+    return concat([each.unsqueeze(axis) for each in values], values[0].axis(axis, extra=1))
+
+
+def arange(count: Extent, dtype: str = "int64") -> Value:
+    if isinstance(count, int):
+        return Value(np.arange(count).astype(dtype))
+    return compute("arange", [count], lambda place: place[0].astype(dtype))
+
+
+def reduce(name: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    """`sum`, `prod`, `mean`, `max` or `min`."""
+    axes = sorted({x.axis(axis) for axis in axes})
+    if not axes:
+        return x
+    if x.known is not None and (x.size or name in ("sum", "prod")):
+        return Value(np.asarray(getattr(np, name)(x.known, tuple(axes), keepdims=keep), x.dtype))
+    return Value(getattr(relax.op, name)(x.expr, axes, keep))
+
+
+def compute(name: str, shape: Sequence[Extent], cell: Callable[..., Any], *inputs: Value) -> Value:
+    """A tensor of which each cell is `cell(place, *inputs)`, as in `te.compute`."""
+
+    def function(extents: Any, *tensors: Any) -> Any:
+        return te.compute(extents, lambda *place: cell(place, *tensors), name)
+
+    extents, tensors = relax.ShapeExpr(list(shape)), (each.expr for each in inputs)
+    return Value(builder().emit_te(function, extents, *tensors, primfunc_name_hint=name))
+
+
+def extents_in(value: Value) -> list[Extent]:
+    """The numbers in a tensor as extents, none of which may be negative."""
+    if value.array is not None:
+        return [_extent(each) for each in value.array.ravel().tolist()]
+    flat = apply("maximum", value.cast("int64").reshape([value.size]), 0)
+    variables = [tvm.tirx.Var("extent", "int64") for _ in range(value.size)]
+    shape = builder().emit(relax.op.tensor_to_shape(flat.expr))
+    builder().match_cast(shape, relax.ShapeType(variables))
+    return variables
+
+
+def fixed(extents: Sequence[Extent]) -> list[int]:
+    if not all(isinstance(extent, int) for extent in extents):
+        raise Unsupported("it needs a tensor whose shape does not depend on data")
+    return list(extents)
+
+
+def _extent(extent: Any) -> Extent:
+    if tvm.ir.is_prim_expr(extent):
+        extent = tvm.sym.Analyzer().simplify(extent)
+        return int(extent) if isinstance(extent, tvm.tirx.IntImm) else extent
+    return int(extent)
+
+
+def _plain(array: NDArray[Any]) -> NDArray[Any]:
+    """An array of extents as numbers, once none of them is a variable."""
+    if array.dtype != object:
+        return array
+    cells = [_extent(each) for each in array.ravel()]
+    is_known = all(isinstance(each, int) for each in cells)
+    return np.array(cells, "int64" if is_known else object).reshape(array.shape)
