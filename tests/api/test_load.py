@@ -21,6 +21,7 @@ from tophub_server.api.app import create_app
 from tophub_server.api.threads import READERS
 from tophub_server.core.verdicts import Verdict
 from tophub_server.service import eligibility
+from tophub_server.service.lookups import miss_list
 from tophub_server.service.lookups.cached import Ask, Lookups, Scope
 from tophub_server.service.packages import channel
 from tophub_server.service.packages.preloading import Preloader
@@ -196,6 +197,7 @@ def test_an_upload_weighs_only_the_verdicts_of_its_own_trials(api, monkeypatch):
 
 
 def test_a_page_far_past_the_end_asks_again_for_its_own_misses_alone(api, monkeypatch):
+    monkeypatch.setattr(miss_list, "SHORT_READ_MISSES", 1000)
     queries = [{"target": TARGET, "workload": ["custom", n]} for n in range(510)]
     api.http.post("/v1/lookup", json={"queries": queries})
     asked, real = [], Lookups.result

@@ -10,10 +10,11 @@ from tests.support.inprocess import serving
 from tests.support.pages import judge, twin
 from tests.support.servers import wait_until
 from tests.support.trials import TARGET, layers, transposed, trial
-from tophub_server.api import misses, packages
+from tophub_server.api import packages
 from tophub_server.core.verdicts import Verdict
 from tophub_server.dashboard import exports, why
 from tophub_server.dashboard.documents import library
+from tophub_server.service.lookups import miss_list
 from tophub_server.service.packages import channel
 from tophub_server.service.processes import MAX_READS
 
@@ -24,6 +25,7 @@ READS = [
     "/packages/p/diff.csv",
     "/packages/p/diff.json?to=draft:d",
     "/v1/misses?state=all",
+    "/misses?format=json",
     f"{WHY}&package=p",
     f"{WHY}&package=p&format=json",
     f"{WHY}&package=absent&format=json",
@@ -44,7 +46,7 @@ def take_all_reads_for_long(api, monkeypatch):
     """Gives a list that grows with each read that goes to a child process."""
     for module in (packages, exports, library, channel):
         monkeypatch.setattr(module, "SHORT_READ_RECORDS", 0)
-    monkeypatch.setattr(misses, "SHORT_READ_MISSES", 0)
+    monkeypatch.setattr(miss_list, "SHORT_READ_MISSES", 0)
     monkeypatch.setattr(why, "SHORT_PASTE_CHARS", 0)
     sent, real = [], api.service.processes.read
     monkeypatch.setattr(api.service.processes, "read", lambda *a: sent.append(a) or real(*a))

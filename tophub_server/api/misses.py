@@ -17,9 +17,6 @@ from tophub_server.service.app import Service
 from tophub_server.store.misses import STATES, State
 from tophub_server.store.trials import Trial
 
-SHORT_READ_MISSES = 100
-"""Each listed miss is looked up again, so a longer list is a long read."""
-
 router = APIRouter(tags=["tuning"], responses=documented(400, 403, 404, 507))
 
 
@@ -33,8 +30,7 @@ def list_misses(
 ) -> Response:
     """List what lookups missed, with the most time at stake first."""
     misses, states = served.service.misses, STATES if state == "all" else [state]
-    misses.flush()
-    is_long = min(limit, misses.total(STATES)) > SHORT_READ_MISSES
+    is_long = misses.is_long_read(limit)
     listed = long_reads.stream(served.service, _listed, limit, offset, states, is_long=is_long)
     return tagged_list(request, "misses", listed, lambda: {"total": misses.total(states)})
 

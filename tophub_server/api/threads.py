@@ -11,11 +11,12 @@ READERS = 24
 
 class Threads:
     def __init__(self) -> None:
-        self.lookups = CapacityLimiter(8)
-        self.draft_lookups = CapacityLimiter(8)
+        self.lookups = CapacityLimiter(3)
+        """They are few, since each thread that computes slows the event loop."""
+        self.draft_lookups = CapacityLimiter(3)
         """A lookup in a draft may wait for all of the draft's logs to be read."""
         self.long_lookups = CapacityLimiter(1)
-        """Long batches share one thread, since each thread that computes slows the event loop."""
+        """Batches that outlast their first slice share one thread."""
         self.health = CapacityLimiter(2)
         self.publishers = CapacityLimiter(32)
         self.readers = asyncio.Semaphore(READERS)

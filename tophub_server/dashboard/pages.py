@@ -10,8 +10,10 @@ from tophub_server.core.errors import BadInput
 from tophub_server.dashboard import exports
 from tophub_server.dashboard.documents import activity, coverage, packages, records, search
 from tophub_server.dashboard.documents.diffs import Filter, Review
+from tophub_server.dashboard.documents.paging import PAGE_SIZE
 from tophub_server.dashboard.rendering import HEADERS, render, respond, wants_json
 from tophub_server.dashboard.site import PageNumber, Served, Site
+from tophub_server.service import long_reads
 from tophub_server.store.misses import State
 
 router = APIRouter()
@@ -132,7 +134,9 @@ def record_list(
 def miss_list(
     request: Request, site: Served, state: State | Literal[""] = "", page: PageNumber = 1
 ) -> Response:
-    return respond(request, "misses.html", activity.miss_list(site.service, state or None, page))
+    is_long = site.service.misses.is_long_read(PAGE_SIZE)
+    listed = long_reads.read(site.service, activity.miss_list, state or None, page, is_long=is_long)
+    return respond(request, "misses.html", listed)
 
 
 @router.get("/misses/{miss}")

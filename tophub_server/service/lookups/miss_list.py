@@ -20,10 +20,11 @@ from tophub_server.service.lookups.questions import weight_of
 from tophub_server.service.publishing.transaction import checked_message
 from tophub_server.store import misses
 from tophub_server.store.database import Database
-from tophub_server.store.misses import Miss, Seen, State
+from tophub_server.store.misses import STATES, Miss, Seen, State
 
 TUNING_SECONDS = 3600
 """A miss that somebody began to tune is open again after this long."""
+SHORT_READ_MISSES = 25
 _BATCH = 250
 
 
@@ -104,6 +105,11 @@ class MissList:
                 if each.miss.state in states:
                     given += 1
                     yield each
+
+    def is_long_read(self, limit: int) -> bool:
+        """Whether a list this long takes many lookups. It flushes, so a replica sees all counts."""
+        self.flush()
+        return min(limit, self.total(STATES)) > SHORT_READ_MISSES
 
     def total(self, states: Sequence[State]) -> int:
         with self._database.reading() as connection:
