@@ -35,7 +35,7 @@ def test_a_library_may_be_as_far_off_as_roundings_move_the_reference():
     runs = [shaken(NORMAL, 0.01) for _ in range(16)]
     assert compare(shaken(NORMAL, 0.01), NORMAL).fault
     assert compare(shaken(NORMAL, 0.01), NORMAL, runs).fault is None
-    assert compare(NORMAL + np.float32(0.045), NORMAL, runs, quantises=True).fault
+    assert compare(NORMAL + np.float32(0.06), NORMAL, runs, quantises=True).fault
 
 
 def test_an_integer_may_differ_only_where_a_rounding_changes_it():

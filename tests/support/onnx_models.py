@@ -8,6 +8,7 @@ import onnxruntime
 
 from tophub_server.compiler import frontend, targets
 from tophub_server.compiler.build import build
+from tophub_server.compiler.check.comparison import compare
 from tophub_server.compiler.running import Run
 from tophub_server.compiler.suggestions import Rules
 
@@ -31,6 +32,11 @@ def reference_outputs(model, inputs):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+
+
+def assert_agrees(model, inputs, shapes=None):
+    pairs = zip(our_outputs(model, inputs, shapes), reference_outputs(model, inputs), strict=True)
+    assert [fault for pair in pairs if (fault := compare(*pair).fault)] == []
 
 
 def parse(graph, opset=18):

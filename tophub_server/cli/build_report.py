@@ -112,6 +112,6 @@ def _agreement(checked: Checked) -> str:
     how = "as measured on the reference" if checked.is_tolerance_measured else "the usual one"
     return (
         f"{_RAN[checked.evidence]} and {checked.reference} agree in every output on "
-        f"{', '.join(checked.inputs)}. The largest error is {difference.error:.1e} of its value's "
-        f"scale, and the tolerance {difference.tolerance:.1e}, {how}."
+        f"{', '.join(checked.inputs)}. The largest error is {difference.error:.1e} of its output's "
+        f"largest value; the tolerance there is {difference.tolerance:.1e}, {how}."
     )

@@ -7,17 +7,12 @@ import onnx
 import pytest
 
 from tests.support import onnx_cases, random_graphs
-from tests.support.onnx_models import load, our_outputs, parse, reference_outputs
+from tests.support.onnx_models import assert_agrees, load, our_outputs, parse
 from tophub_server.compiler.check.comparison import compare
 from tophub_server.compiler.frontend.onnx import Refused
 from tophub_server.compiler.frontend.shapes import parse_shapes
 
 INF, NAN = np.inf, np.nan
-
-
-def assert_agrees(model, inputs, shapes=None):
-    pairs = zip(our_outputs(model, inputs, shapes), reference_outputs(model, inputs), strict=True)
-    assert [fault for pair in pairs if (fault := compare(*pair).fault)] == []
 
 
 def one_node(nodes, x, dtype="float", result=None, opset=18, constants=""):

@@ -17,9 +17,9 @@ _ELEMENT_MARGIN, _MEAN_MARGIN = 6, 4
 @dataclass(frozen=True)
 class Difference:
     error: float = 0.0
-    """As a share of its element's scale: the element's size, plus that of a small one beside it."""
+    """Of the element that is wrong, or else furthest off, as a share of the largest value."""
     tolerance: float = 0.0
-    """For that element."""
+    """What was allowed that element, in the same measure."""
     fault: str | None = None
     """What is wrong, if anything is."""
 
@@ -40,30 +40,36 @@ def compare(
         return Difference()
     with np.errstate(all="ignore"):
         scale, floor = _scales(expected), _FLOORS.get(expected.dtype.name, 0.0)
-        errors = _distances(ours, expected) / scale
-        allowed, mean_allowed = np.full(errors.shape, floor), floor
-        samples = [_distances(x, expected) / scale for x in disturbed if x.shape == ours.shape]
-        if samples:
+        errors, allowed, mean_allowed = _distances(ours, expected), floor * scale, floor
+        if samples := [_distances(x, expected) for x in disturbed if x.shape == ours.shape]:
             spread = np.max(samples, axis=0)
             is_steady = np.isfinite(spread)
+            moved = is_steady & (spread > 0)
             # A few runs can leave an element unmoved by luck, and most of all between two steps.
-            moved = spread[is_steady & (spread > 0)]
-            common = (np.max if quantises else np.median)(moved) if moved.size else 0.0
-            allowed += _ELEMENT_MARGIN * np.maximum(spread, common if floor or quantises else 0.0)
-            mean_allowed += _MEAN_MARGIN * max(_mean_square(x[is_steady]) for x in samples)
-            errors = np.where(is_steady, errors, 0.0)
-        is_wrong = errors > allowed
-        at = int(np.argmax(np.where(is_wrong, errors, -1) if is_wrong.any() else errors))
+            if quantises:
+                spread = np.maximum(spread, spread[moved].max(initial=0) / 2)
+            elif floor and moved.any():
+                spread = np.maximum(spread, np.median((spread / scale)[moved]) * scale)
+            allowed = allowed + _ELEMENT_MARGIN * spread
+            means = (_root_mean_square((each / scale)[is_steady]) for each in samples)
+            mean_allowed += _MEAN_MARGIN * max(means)
+            errors, allowed = np.where(is_steady, errors, 0.0), np.where(is_steady, allowed, 0.0)
+        is_wrong, mean = errors > allowed, _root_mean_square(errors / scale)
+        at = int(np.argmax(np.where(is_wrong, errors / scale, -1) if is_wrong.any() else errors))
+    sizes = np.abs(expected.astype("float64"))
+    largest = float(sizes[np.isfinite(sizes)].max(initial=0)) or 1.0
+    error, tolerance = float(errors[at]) / largest, float(allowed[at]) / largest
     if is_wrong.any():
         place = [int(each) for each in np.unravel_index(at, ours.shape)]
         fault = (
             f"{is_wrong.sum():,} of its {ours.size:,} values differ; "
             f"at {place} it is {ours.flat[at]!s}, and not {expected.flat[at]!s}"
         )
-        return Difference(float(errors[at]), float(allowed[at]), fault)
-    if (mean := _mean_square(errors)) > mean_allowed:
-        return Difference(mean, mean_allowed, "its values differ by more than rounding explains")
-    return Difference(float(errors[at]), float(allowed[at]))
+        return Difference(error, tolerance, fault)
+    if mean > mean_allowed:
+        fault = f"its values differ {mean / mean_allowed:.1f} times as much as rounding explains"
+        return Difference(error, error * mean_allowed / mean, fault)
+    return Difference(error, tolerance)
 
 
 def _scales(expected: NDArray[Any]) -> NDArray[Any]:
@@ -87,6 +93,5 @@ def _distances(ours: NDArray[Any], expected: NDArray[Any]) -> NDArray[Any]:
     return np.where(is_same, 0.0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
 
 
-def _mean_square(errors: NDArray[Any]) -> float:
-    """Its root."""
+def _root_mean_square(errors: NDArray[Any]) -> float:
     return float(np.sqrt(np.mean(np.square(errors)))) if errors.size else 0.0

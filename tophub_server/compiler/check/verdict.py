@@ -15,7 +15,7 @@ from tophub_server.compiler.suggestions import Rules
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
 
-_WEAK_TOLERANCE = 10.0
+_WEAK_TOLERANCE = 0.5
 _LEAST_FINITE_SHARE = 0.5
 
 
@@ -85,8 +85,8 @@ def _runnable(built: Built, model: Model) -> tuple[Any, Any, Evidence | None]:
 def _weaknesses(checked: Checked) -> list[Finding]:
     if checked.finite_share < _LEAST_FINITE_SHARE:
         cause = "seeded inputs make most of an output infinite or NaN"
-    elif checked.difference.tolerance > _WEAK_TOLERANCE and checked.difference.error > 1:
-        cause = f"roundings alone move the output {checked.output} by more than its size"
+    elif checked.difference.tolerance > _WEAK_TOLERANCE and checked.is_tolerance_measured:
+        cause = f"roundings alone move the output {checked.output} by much of its size"
     else:
         return []
     return [Finding("weak_check", "warning", f"The check shows little: {cause}. Give real inputs.")]

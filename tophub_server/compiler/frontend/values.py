@@ -6,7 +6,6 @@ depends on data is a variable, and a shape that holds one is an array of objects
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import ml_dtypes  # noqa: F401 - it teaches NumPy the name bfloat16
@@ -57,12 +56,13 @@ class Value:
     def __init__(self, data: Any) -> None:
         """`data` is an array, or an expression of Relax, which is added to the current function."""
         self.array: NDArray[Any] | None = None
+        self._expr: Any = None
         if isinstance(data, np.ndarray | np.generic):
             self.array = _plain(np.asarray(data))
             self.shape: list[Extent] = list(data.shape)
             self.dtype = "int64" if data.dtype == object else data.dtype.name
         else:
-            self.expr = data if isinstance(data, relax.Var) else builder().emit(data)
+            self._expr = data if isinstance(data, relax.Var) else builder().emit(data)
             kind = self.expr.ty
             if not isinstance(kind.shape, relax.ShapeExpr):
                 raise Unsupported("the shape of its result cannot be worked out")
@@ -72,15 +72,19 @@ class Value:
         if self.is_static and self.size > MOST_ELEMENTS:
             raise Unsupported("a tensor has over 2³¹ elements, 8 GiB in float32")
 
-    @cached_property
+    @property
     def expr(self) -> Any:
+        """It as an operand in the graph."""
+        if self._expr is not None:
+            return self._expr
         assert self.array is not None
         if self.is_empty:  # TVM cannot load a library that holds an empty constant.
             return builder().emit(
                 relax.op.builtin.alloc_tensor(relax.ShapeExpr(self.shape), self.dtype, 0)
             )
         if self.array.dtype != object:
-            return relax.const(np.asarray(self.array, order="C"), self.dtype)
+            self._expr = relax.const(np.asarray(self.array, order="C"), self.dtype)
+            return self._expr
         cells = [tvm.tirx.const(0, "int64") + each for each in self.array.ravel()]
 
         def fill(cells: Any) -> Any:

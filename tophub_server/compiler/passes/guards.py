@@ -79,6 +79,7 @@ def _inputs(module: Any) -> dict[Any, str]:
     return {
         parameter: str(name)
         for function in functions
+        if "global_symbol" in function.attrs
         for parameter, name in zip(
             function.params,
             function.attrs.get(INPUT_NAMES) or [each.name for each in function.params],

@@ -55,7 +55,20 @@ def _is_running(store: Any) -> bool:
 
 
 def _mended(value: Any) -> Any:
-    return tvm_ffi.structural_map(value, ((tirx.Max, tirx.Min, tirx.Sub), _operation))
+    return tvm_ffi.structural_map(
+        value, [((tirx.Max, tirx.Min, tirx.Sub), _operation), (tvm.ir.Call, _call)]
+    )
+
+
+def _call(node: Any) -> Any:
+    return _is_nan(node.args[0]) if getattr(node.op, "name", "").endswith(".isnan") else node
+
+
+def _is_nan(x: Any) -> Any:
+    """By its bits, since TVM gives up the vectors of a loop that has its own test."""
+    bits, infinity = (64, 0x7FF << 52) if str(x.ty.dtype) == "float64" else (32, 0xFF << 23)
+    number = tirx.reinterpret(f"int{bits}", x.astype(f"float{bits}"))
+    return (number & tirx.max_value(f"int{bits}")) > tirx.const(infinity, f"int{bits}")
 
 
 def _operation(node: Any) -> Any:
@@ -64,11 +77,12 @@ def _operation(node: Any) -> Any:
         return node
     if isinstance(node, tirx.Sub):
         return tirx.Add(node.a, tirx.Mul(node.b, tirx.const(-1, dtype)))
-    a, b = (node.b, node.a) if isinstance(node.a, tirx.FloatImm) else (node.a, node.b)
-    x, y = (tirx.Var(name, dtype) for name in "xy")
-    is_beaten = x < y if isinstance(node, tirx.Max) else y < x
-    if not isinstance(b, tirx.FloatImm):
-        is_beaten = tirx.any(
-            is_beaten, tirx.isnan(y if dtype == "float64" else y.astype("float32"))
-        )
-    return tirx.Let(x, a, tirx.Let(y, b, tirx.Select(is_beaten, y, x)))
+    # The larger expression stands as few times as it can, or a chain of these would grow fast.
+    a, b = sorted((node.a, node.b), key=lambda each: len(find(each, tvm.ir.Expr)))
+    if "gpu" not in tvm.target.Target.current().keys:
+        result = type(node)(a, b)
+    else:
+        result = tirx.Select(b < a if isinstance(node, tirx.Max) else a < b, a, b)
+    if isinstance(a, tirx.FloatImm):
+        return result
+    return tirx.Select(_is_nan(a), a, result)

@@ -26,22 +26,23 @@ def as_polynomials(module: Any) -> Any:
     return graphs.rewrite(module, _rewrite)
 
 
-def _exp(tensor: Any) -> Any:
+def exp_of(x: Any) -> Any:
     """2ⁿ × exp(rest), with 2ⁿ in two factors, so that both ends of float32's range are reached."""
 
     def power_of_two(exponent: Any) -> Any:
         return tirx.reinterpret("float32", (exponent + 127) << 23)
 
-    def cell(*place: Any) -> Any:
-        x = tirx.max(tirx.min(tensor(*place), 89.0), -104.0)
-        rounded = x * math.log2(math.e) + _ROUNDER
-        n = rounded + -_ROUNDER  # TVM would cancel a subtraction.
-        rest = x - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
-        series = functools.reduce(lambda total, term: total * rest + term, _EXP_TERMS)
-        exponent = tirx.reinterpret("int32", rounded) - 0x4B400000
-        return series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
+    x = tirx.max(tirx.min(x, 89.0), -104.0)
+    rounded = x * math.log2(math.e) + _ROUNDER
+    n = rounded + -_ROUNDER  # TVM would cancel a subtraction.
+    rest = x - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
+    series = functools.reduce(lambda total, term: total * rest + term, _EXP_TERMS)
+    exponent = tirx.reinterpret("int32", rounded) - 0x4B400000
+    return series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
 
-    return te.compute(tensor.shape, cell, "exp")
+
+def _exp(tensor: Any) -> Any:
+    return te.compute(tensor.shape, lambda *place: exp_of(tensor(*place)), "exp")
 
 
 def _rewrite(graph: Graph, call: Any) -> Any | None:
@@ -57,8 +58,7 @@ def _rewrite(graph: Graph, call: Any) -> Any | None:
         return graph.builder.emit_te(function, graph.emit(value), *options, primfunc_name_hint=name)
 
     def sigmoid(value: Any) -> Any:
-        small = apply(_exp, op.negative(op.abs(value)))
-        return op.divide(op.where(op.less(value, number(0)), small, number(1)), small + number(1))
+        return op.divide(number(1), op.add(number(1), apply(_exp, op.negative(value))))
 
     def erf(value: Any) -> Any:
         return apply(topi.fast_erf, value)

@@ -4,6 +4,7 @@ How far right outputs may differ is measured: a copy of the model has an error o
 added to the result of each node that rounds, and its outputs show what the model makes of those.
 """
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -65,7 +66,9 @@ class OnnxRuntime(Reference):
         self._plain = path if is_whole and not is_changed else self._saved(source, "plain.onnx")
         self._noisy: Path | None = None
         kinds = {node.op_type for node in source.graph.all_nodes()}
-        self.quantises = any("Quantize" in kind or kind.startswith("QL") for kind in kinds)
+        self.quantises = any(
+            re.search("Quantize|^Q[LGA]|Random|Bernoulli|Multinomial", k) for k in kinds
+        )
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._run(self._plain, inputs)

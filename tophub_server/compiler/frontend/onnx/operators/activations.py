@@ -6,8 +6,10 @@ from tvm import relax
 
 from tophub_server.compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tophub_server.compiler.frontend.onnx.operators.arithmetic import log1p
+from tophub_server.compiler.frontend.onnx.operators.products import general_product
 from tophub_server.compiler.frontend.onnx.operators.reductions import position_of
-from tophub_server.compiler.frontend.values import Value, apply, arange, reduce, where
+from tophub_server.compiler.frontend.onnx.operators.windows import convolution
+from tophub_server.compiler.frontend.values import Value, apply, arange, clamp, reduce, where
 
 nn = relax.op.nn
 
@@ -110,3 +112,26 @@ def of_a_row(node: Node) -> Value:
         places = arange(x.shape[axis]).along(axis, x.rank)
         result = places.equals(position_of("argmax", x, axis)).cast(x.dtype)
     return result.reshape(node[0].shape) if node.opset < 13 else result
+
+
+@converts("QuickGelu", domain=MICROSOFT, wide=True)
+def quick_gelu(node: Node) -> Value:
+    return node[0] * apply("sigmoid", node[0] * node.attribute("alpha", 1.702))
+
+
+@converts("FusedConv", "FusedGemm", domain=MICROSOFT, wide=True)
+def with_activation(node: Node) -> Value:
+    if node.op_type == "FusedGemm":
+        x, given = (
+            general_product(node),
+            [node.attribute(f"activation_{n}", 0) for n in ("alpha", "beta")],
+        )
+    else:
+        x, given = convolution(node), node.attribute("activation_params", [])
+        x = x + residual if (residual := node.optional(3)) else x
+    name = node.choice("activation", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "Clip", "HardSigmoid")
+    if name == "LeakyRelu":
+        return Value(nn.leakyrelu(x.expr, given[0]))
+    if name in ("Clip", "HardSigmoid"):
+        return clamp(x, *given) if name == "Clip" else clamp(given[0] * x + given[1], 0, 1)
+    return Value(nn.relu(x.expr)) if name == "Relu" else apply(name.lower(), x)

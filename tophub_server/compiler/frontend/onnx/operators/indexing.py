@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import relax
 
@@ -108,11 +107,30 @@ def one_hot(node: Node) -> Value:
 
 
 @converts("ReverseSequence")
-def reverse_sequence(node: Node) -> Any:
+def reverse_sequence(node: Node) -> Value:
     x, time, batch = node[0], node.attribute("time_axis"), node.attribute("batch_axis")
-    lengths = checked(node[1], x.shape[time] + 1).along(batch, 2)
+    return reversed_in_time(x, checked(node[1], x.shape[time] + 1), time, batch)
+
+
+def reversed_in_time(x: Value, lengths: Value, time: int, batch: int) -> Value:
+    """The first steps of each row of the batch, as many as its length, in reverse."""
+    lengths = lengths.along(batch, 2)
     steps = arange(x.shape[time]).along(time, 2)
     coordinates = [arange(x.shape[batch]).along(batch, 2)] * 2
     coordinates[time] = where(steps < lengths, apply("subtract", lengths - 1, steps), steps)
     rows = x.reshape([x.shape[0] * x.shape[1], *x.shape[2:]])
     return rows.take(flat_places(coordinates, x.shape), is_safe=True)
+
+
+@converts("TensorScatter")
+def update_cache(node: Node) -> Value:
+    cache, update = node[0], node[1]
+    axis, starts = cache.axis(node.attribute("axis")), node.optional(2) or constant([0])
+    length = cache.shape[axis]
+    offsets = arange(length).along(axis, cache.rank) - starts.along(0, cache.rank)
+    if node.choice("mode", "linear", "circular") == "circular":
+        offsets = apply("floor_mod", offsets, constant(length))
+    coordinates = [arange(extent).along(at, cache.rank) for at, extent in enumerate(cache.shape)]
+    coordinates[axis] = offsets
+    moved = update.reshape([update.size]).take(flat_places(coordinates, update.shape), is_safe=True)
+    return where((offsets >= 0) & (offsets < constant(update.shape[axis])), moved, cache)

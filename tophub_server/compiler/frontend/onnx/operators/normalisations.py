@@ -110,9 +110,9 @@ def group(node: Node) -> Value:
 
 
 @converts("MeanVarianceNormalization", wide=True)
-def mean_variance(node: Node) -> Value:
+def mean_variance(node: Node) -> Any:
     mean, variance = moments(node[0], node.attribute("axes"))
-    return (node[0] - mean) / (apply("sqrt", variance) + 1e-9)
+    return (node[0] - mean) / (apply("sqrt", variance) + node.attribute("epsilon", 1e-9))
 
 
 @converts("LpNormalization", wide=True)

@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import relax
 
-from tophub_server.compiler.frontend.onnx.node import Node, converts
+from tophub_server.compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tophub_server.compiler.frontend.values import Value
 
 
@@ -20,14 +20,27 @@ def product(node: Node) -> Value:
 
 @converts("Gemm")
 def general_product(node: Node) -> Value:
-    a, b = (
-        node[at].transpose(1, 0) if node.attribute(name) else node[at]
-        for at, name in enumerate(("transA", "transB"))
-    )
+    a, b = transposed_as_stated(node, node[0], node[1])
     node.attribute("broadcast", None)  # Up to opset 6, it allowed what is now always allowed.
-    alpha, beta, bias = node.attribute("alpha"), node.attribute("beta"), node.optional(2)
+    alpha, beta, bias = node.attribute("alpha", 1), node.attribute("beta", 1), node.optional(2)
     result = _scaled(matmul(a, b), alpha)
     return result + _scaled(bias, beta) if bias and beta else result
+
+
+def transposed_as_stated(node: Node, a: Value, b: Value) -> tuple[Value, Value]:
+    first, second = (
+        x.moved(-1, -2) if node.attribute(name, 0) and x.rank > 1 else x
+        for x, name in ((a, "transA"), (b, "transB"))
+    )
+    return first, second
+
+
+@converts("FusedMatMul", domain=MICROSOFT)
+def scaled_product(node: Node) -> Value:
+    node.choice("transBatchA", 0), node.choice("transBatchB", 0)
+    return _scaled(
+        matmul(*transposed_as_stated(node, node[0], node[1])), node.attribute("alpha", 1)
+    )
 
 
 def _scaled(x: Value, factor: float) -> Value:

@@ -1,9 +1,8 @@
-"""Quantisation, and products of quantised integers."""
+"""Quantisation: between real numbers and the integers that stand for them."""
 
 import numpy as np
 
 from tophub_server.compiler.frontend.onnx.node import MICROSOFT, Node, converts, dtype_of
-from tophub_server.compiler.frontend.onnx.operators.products import matmul
 from tophub_server.compiler.frontend.values import (
     HALF,
     Unsupported,
@@ -33,9 +32,9 @@ def quantised(x: Value, scale: Value, zero: Value) -> Value:
     limits = np.iinfo(zero.dtype)
     steps = apply("round", x / scale)
     steps = steps.cast("float32") if steps.dtype in HALF else steps
-    # A NaN has no integer, and casting one is undefined.
-    steps = where(apply("isnan", steps), -np.inf, steps) + zero.cast(steps.dtype)
-    return clamp(steps, limits.min, limits.max).cast(zero.dtype)
+    return (
+        clamp(steps + zero.cast(steps.dtype), limits.min, limits.max).cast("int32").cast(zero.dtype)
+    )
 
 
 def dequantised(x: Value, scale: Value, zero: Value | None) -> Value:
@@ -79,23 +78,3 @@ def dynamically_quantised(x: Value) -> tuple[Value, Value, Value]:
 @converts("DynamicQuantizeLinear")
 def quantise_by_range(node: Node) -> tuple[Value, Value, Value]:
     return dynamically_quantised(node[0])
-
-
-def integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
-    a, b = a.cast("int32"), b.cast("int32")
-    if a_zero:
-        a -= a_zero.cast("int32").reshape(
-            [a_zero.size, 1] if a_zero.rank == 1 and a_zero.size > 1 else a_zero.shape
-        )
-    return matmul(a, b - b_zero.cast("int32") if b_zero else b)
-
-
-@converts("MatMulInteger")
-def product_of_bytes(node: Node) -> Value:
-    return integer_product(node[0], node[1], node.optional(2), node.optional(3))
-
-
-@converts("MatMulInteger16", domain=MICROSOFT)
-def product_of_shorts(node: Node) -> Value:
-    dtype = "uint32" if node[0].dtype == node[1].dtype == "uint16" else "int32"
-    return matmul(node[0].cast(dtype), node[1].cast(dtype))

@@ -231,10 +231,12 @@ def _slice(x: Value, axis: int, start: Value, end: Value, step: Value) -> Value:
 
 def padded(x: Value, widths: list[tuple[int, int]], filler: Value) -> Value:
     """With a constant. A negative width cuts."""
-    for axis, (before, after) in enumerate(widths):
-        if min(before, after) < 0:
-            x = x.slice(axis, range(max(0, -before), fixed([x.shape[axis]])[0] + min(0, after)))
-    widths = [(max(0, before), max(0, after)) for before, after in widths]
+    if min(itertools.chain(*widths), default=0) < 0:
+        x = padded(x, [(max(0, before), max(0, after)) for before, after in widths], filler)
+        for axis, (before, after) in enumerate(widths):
+            if min(before, after) < 0:
+                x = x.slice(axis, range(max(0, -before), fixed([x.shape[axis]])[0] + min(0, after)))
+        return x
     if x.is_float and filler.known is not None and x.array is None and np.isfinite(filler.known):
         flat = [width for pair in widths for width in pair]
         return (

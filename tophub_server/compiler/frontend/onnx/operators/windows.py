@@ -21,6 +21,7 @@ from tophub_server.compiler.frontend.values import (
     constant,
     fixed,
     reduce,
+    where,
 )
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -59,8 +60,6 @@ class Axis:
 
 def _stated_axes(node: Node, x: Value, taps: Sequence[int]) -> tuple[list[Axis], str]:
     rank, pads = x.rank - 2, node.attribute("pads", [0] * 2 * (x.rank - 2))
-    if not 1 <= rank <= 3:
-        raise Unsupported(f"a window over {rank} axes is not supported")
     if node.attribute("kernel_shape", list(taps)) != list(taps):
         raise Unsupported("its attribute kernel_shape is not the shape of its weights")
     steps = [node.attribute(name, [1] * rank) for name in ("strides", "dilations")]
@@ -81,6 +80,8 @@ def window_of(node: Node, x: Value, taps: Sequence[int]) -> list[Axis]:
 
 
 def _options(axes: Sequence[Axis]) -> dict[str, list[int]]:
+    if not 1 <= len(axes) <= 3:
+        raise Unsupported(f"a window over {len(axes)} axes is not supported")
     if min(axis.outputs for axis in axes) < 1:
         raise Unsupported("its window is larger than its padded input")
     return {
@@ -93,16 +94,18 @@ def _options(axes: Sequence[Axis]) -> dict[str, list[int]]:
 def convolve(node: Node, x: Value, weights: Value) -> Value:
     axes = window_of(node, x, fixed(weights.shape[2:]))
     function = getattr(relax.op.nn, f"conv{len(axes)}d")
-    return Value(function(x.expr, weights.expr, groups=node.attribute("group"), **_options(axes)))
+    return Value(
+        function(x.expr, weights.expr, groups=node.attribute("group", 1), **_options(axes))
+    )
 
 
-def _with_bias(node: Node, result: Value) -> Value:
+def with_bias(node: Node, result: Value) -> Value:
     return result + bias.along(1, result.rank) if (bias := node.optional(2)) else result
 
 
 @converts("Conv")
 def convolution(node: Node) -> Value:
-    return _with_bias(node, convolve(node, node[0], node[1]))
+    return with_bias(node, convolve(node, node[0], node[1]))
 
 
 @converts("ConvTranspose")
@@ -129,19 +132,19 @@ def transposed_convolution(node: Node) -> Value:
             dilation=[axis.dilation for axis in axes],
             padding=[a.before for a in axes] + [a.after for a in axes] if is_usual else 0,
             output_padding=extras if is_usual else 0,
-            groups=node.attribute("group"),
+            groups=node.attribute("group", 1),
         )
     )
     if not is_usual:  # TVM cannot cut more than a window, nor add more than a stride.
         whole = [(0, 0), (0, 0), *((0, extra) for extra in extras)]
         cuts = [(0, 0), (0, 0), *((-axis.before, -axis.after) for axis in axes)]
         result = padded(padded(result, whole, constant(0, x.dtype)), cuts, constant(0, x.dtype))
-    return _with_bias(node, result)
+    return with_bias(node, result)
 
 
-def _pool_axes(node: Node) -> tuple[list[Axis], list[Axis]]:
+def _pool_axes(node: Node, x: Value) -> tuple[list[Axis], list[Axis]]:
     """The window as it is stated, and with the padding that its last place needs."""
-    axes = window_of(node, node[0], node.attribute("kernel_shape"))
+    axes = window_of(node, x, node.attribute("kernel_shape"))
     return axes, [axis.rounded_up() for axis in axes] if node.attribute("ceil_mode", 0) else axes
 
 
@@ -180,7 +183,11 @@ def _window_sums(x: Value, axes: Sequence[Axis]) -> Value:
 
 @converts("MaxPool")
 def max_pool(node: Node) -> tuple[Value, ...]:
-    x, (_, axes), is_by_columns = node[0], _pool_axes(node), node.attribute("storage_order", 0)
+    x, (_, axes), is_by_columns = (
+        node[0],
+        _pool_axes(node, node[0]),
+        node.attribute("storage_order", 0),
+    )
     result = _pool("max", x, axes)
     if not node.wants(1):
         return (result,)
@@ -203,7 +210,11 @@ def max_pool(node: Node) -> tuple[Value, ...]:
 
 @converts("AveragePool")
 def average_pool(node: Node) -> Value:
-    x, (stated, axes) = node[0], _pool_axes(node)
+    return averaged(node, node[0])
+
+
+def averaged(node: Node, x: Value) -> Value:
+    stated, axes = _pool_axes(node, x)
     counts_padding = bool(node.attribute("count_include_pad", 0))
     overhangs = any(a.after > b.after for a, b in zip(axes, stated, strict=True))
     is_dilated = any(axis.dilation > 1 for axis in axes)
@@ -229,7 +240,7 @@ def norm_pool(node: Node) -> Value:
     x, p = node[0], node.attribute("p")
     powers = apply("power", abs(x), p)
     if node.op_type == "LpPool":
-        return apply("power", _window_sums(powers, _pool_axes(node)[1]), 1 / p)
+        return apply("power", _window_sums(powers, _pool_axes(node, x)[1]), 1 / p)
     return apply("power", reduce("sum", powers, range(2, x.rank)), 1 / p)
 
 
@@ -255,3 +266,23 @@ def max_unpool(node: Node) -> Value:
             "onnxruntime then place the values differently"
         )
     return scattered(constant(0, x.dtype).broadcast(shape), checked(node[1], math.prod(shape)), x)
+
+
+@converts("Col2Im")
+def columns_to_image(node: Node) -> Value:
+    x, sizes, taps = node[0], node.known(1).tolist(), node.known(2).tolist()
+    shape = [x.shape[0], x.shape[1] // math.prod(taps), *sizes]
+    image = constant(0, x.dtype).broadcast(shape)
+    axes, _ = _stated_axes(node, image, taps)
+    rank, places, is_inside = len(axes), np.zeros((), "int64"), np.ones((), bool)
+    for at, axis in enumerate(axes):
+        grid = np.add.outer(
+            np.arange(axis.taps) * axis.dilation, np.arange(axis.outputs) * axis.stride
+        )
+        others = [each for each in range(2 * rank) if each not in (at, rank + at)]
+        grid = np.expand_dims(grid - axis.before, others)
+        places = places * axis.size + grid.clip(0, axis.size - 1)
+        is_inside = is_inside & (grid >= 0) & (grid < axis.size)
+    planes = np.arange(math.prod(shape[:2]))[:, None] * math.prod(sizes)
+    values = where(Value(is_inside.ravel()), x.reshape([len(planes), places.size]), 0)
+    return scattered(image, Value(planes + places.ravel()), values, "add")
