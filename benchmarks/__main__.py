@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import Row
 
-SUPPORT = {"__main__", "harness", "kernels", "model_zoo", "serving"}
+SUPPORT = {"__main__", "exports", "harness", "kernels", "model_zoo", "networks", "serving"}
 
 
 def show(row: Row) -> str:
