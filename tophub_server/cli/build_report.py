@@ -8,7 +8,7 @@ from typing import Any
 from tophub_server.cli.display import print_table
 from tophub_server.cli.output import say
 from tophub_server.compiler.check import Checked
-from tophub_server.compiler.frontend.model import NamedTensor
+from tophub_server.compiler.passes.signature import NamedTensor
 from tophub_server.compiler.plan import Plan
 from tophub_server.core.build_tags import tag
 from tophub_server.core.findings import Finding

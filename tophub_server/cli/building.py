@@ -1,5 +1,6 @@
 """The steps of `tophub build`: read, build, check, time, and only then write."""
 
+import gc
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from tophub_server.cli.display import progress_bar
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, note, print_json, say, write_whole
 from tophub_server.cli.tvm_output import tvm_warnings_once
 from tophub_server.client import Client, TopHubError, Unreachable
-from tophub_server.compiler import frontend, running, targets, traces
+from tophub_server.compiler import frontend, linking, running, targets, traces
 from tophub_server.compiler.build import Built, build
 from tophub_server.compiler.check import Check, inputs
 from tophub_server.compiler.check.verdict import first_step, judge
@@ -73,6 +74,7 @@ def _build(
     _require_free(request, [request.model])
     chain, findings = _sources(request)
     model = frontend.load(request.model, shapes)
+    gc.collect()  # The graph that was read has cycles, and holds a copy of the weights.
     _require_free(request, model.files)
     given = {str(path): inputs.read(path, model) for path in request.inputs}
     check = None
@@ -84,23 +86,26 @@ def _build(
     if not findings:
         findings += _unanswered(built)
     findings += [*chain.findings, *findings_of(built.plan)]
-    executable, library = built.executable, None
+    library = None
+    timed = next(iter((check.inputs if check else given).values()), None)
+    timed = next(inputs.seeded(model)) if timed is None and request.times else timed
     if request.output:
         on_stage("Linking")
         library = _link(
             built, request.output, Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         )
-    loaded = (
-        tvm.runtime.load_module(str(library))
-        if library and device and library.suffix == ".so"
-        else None
-    )
+    if library and library.suffix == ".so" and device and (check or request.times):
+        # What is checked is the file itself. Loading it takes four times its size for a moment.
+        built = Built(None, built.plan, replace(built.parts, module=None))
+        model.drop_module()
+        gc.collect()
+        built = replace(built, executable=tvm.runtime.load_module(str(library)))
 
     report, refusal = BuildReport(built.plan, model.inputs, model.outputs), None
     with _failure_to_run(request.model):
         if check:
             on_stage("Checking")
-            verdict = judge(check, built, chain.sources, loaded)
+            verdict = judge(check, built, chain.sources)
             report, refusal = replace(report, checked=verdict.checked), verdict.fault
             findings += verdict.findings
         else:
@@ -109,12 +114,7 @@ def _build(
             )
         if request.times and not refusal:
             on_stage("Timing")
-            values = next(iter((check.inputs if check else given).values()), None)
-            run = running.Run(
-                executable if loaded is None else loaded,
-                next(inputs.seeded(model)) if values is None else values,
-                device,
-            )
+            run = running.Run(built.executable, timed or (), device)
             report = replace(report, seconds=run.seconds(), kernel_seconds=run.kernel_seconds())
 
     if (
@@ -221,7 +221,7 @@ def _failure_to_run(path: Path) -> Iterator[None]:
 def _link(built: Built, output: Path, folder: Path) -> Path:
     library = folder / ("model.tar" if output.suffix.lower() == ".tar" else "model.so")
     try:
-        built.executable.export_library(str(library))
+        linking.link(built.executable, built.parts.target, library)
     except (RuntimeError, ValueError, AssertionError) as error:
         raise BadInput(
             f"{output} cannot be linked: {str(error).strip()[:300]}\nSet CXX to a C++ compiler "

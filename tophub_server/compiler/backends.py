@@ -16,6 +16,8 @@ from tophub_server.compiler.passes import (
     importer_idioms,
     layout,
     packing,
+    sharing,
+    signature,
     transposed,
     vector_math,
 )
@@ -41,10 +43,12 @@ class Backend:
     """The most particular first."""
     lowering: tuple[Pass, ...] = (
         packing.split_off_packing,
+        sharing.share_packed_weights,
         relax.transform.FoldConstant(),
         relax.transform.DeadCodeElimination(),
         ieee.keep_ieee_arithmetic,
         instructions.check_processor,
+        signature.add_signature,
     )
     """They run once the kernels have their schedules."""
 

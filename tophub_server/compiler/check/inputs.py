@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tophub_server.compiler.frontend.model import Arrays, Model, NamedTensor
+from tophub_server.compiler.frontend.model import Arrays, Model
 from tophub_server.compiler.passes import guards
+from tophub_server.compiler.passes.signature import NamedTensor
 from tophub_server.core.errors import BadInput
 
 _UNMASKED_SHARE = 0.75

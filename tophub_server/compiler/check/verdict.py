@@ -27,15 +27,10 @@ class BuildVerdict:
     findings: Sequence[Finding]
 
 
-def judge(
-    check: Check, built: Built, sources: Sequence[Source], library: Any = None
-) -> BuildVerdict:
-    """`library` is the build as it was written, if that can be loaded here."""
+def judge(check: Check, built: Built, sources: Sequence[Source]) -> BuildVerdict:
     target = built.parts.target
     executable, device, evidence = _runnable(built, check.model)
-    checked = check.of(
-        library if library is not None else executable, device, evidence or "portable"
-    )
+    checked = check.of(executable, device, evidence or "portable")
     if checked.difference.fault is None:
         findings = [*_weaknesses(checked)]
         if evidence is None:

@@ -1,21 +1,27 @@
 """Reads a model's file into a Relax module."""
 
+from functools import partial
 from pathlib import Path
 
 from tophub_server.compiler.frontend import relax_module
 from tophub_server.compiler.frontend.model import Model
 from tophub_server.compiler.frontend.shapes import Shapes
+from tophub_server.formats.text import read_document
 
 _ONNX_STARTS_WITH = b"\x08"
 """The tag of the format's version, which every writer puts first."""
 
 
 def load(path: Path, shapes: Shapes | None = None) -> Model:
-    """An ONNX file or a Relax module saved as JSON, with each input of a fixed shape."""
+    """An ONNX file, binary or in text, or a Relax module saved as JSON."""
     with path.open("rb") as file:
-        is_onnx = file.read(1) == _ONNX_STARTS_WITH or path.suffix.lower() == ".onnx"
-    if not is_onnx:
-        return relax_module.load(path, shapes or {})
-    from tophub_server.compiler.frontend import onnx  # It takes a second to import.
+        is_binary = file.read(1) == _ONNX_STARTS_WITH
+    text = "" if is_binary else read_document(path)
+    if text.lstrip().startswith("{"):
+        return relax_module.load(path, text, shapes or {})
+    # These take a second to import.
+    from tophub_server.compiler.frontend.onnx import OnnxModel, files
 
-    return onnx.load(path, shapes or {})
+    if is_binary:
+        return OnnxModel(path, partial(files.read_binary, path), shapes or {}, is_in_file=True)
+    return OnnxModel(path, partial(files.read_text, path, text), shapes or {})

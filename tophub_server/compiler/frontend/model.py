@@ -2,26 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from tophub_server.compiler.passes.signature import NamedTensor, inputs_of, outputs_of
 from tophub_server.core.errors import BadInput
 
 Arrays = Sequence[NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class NamedTensor:
-    name: str
-    dtype: str
-    shape: tuple[int | str, ...]
-    """An extent that is not fixed is a name."""
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 class NoReference(BadInput):
@@ -54,12 +44,22 @@ class Reference(ABC):
 class Model(ABC):
     module: Any
     """Its function `main` takes the inputs in order."""
-    inputs: Sequence[NamedTensor]
-    outputs: Sequence[NamedTensor]
     steps: Sequence[str]
     """How a message names each of its nodes, in the order in which they run."""
     files: Sequence[Path] = ()
     """All that it was read from."""
+
+    @cached_property
+    def inputs(self) -> Sequence[NamedTensor]:
+        return inputs_of(self.module["main"])
+
+    @cached_property
+    def outputs(self) -> Sequence[NamedTensor]:
+        return outputs_of(self.module["main"])
+
+    def drop_module(self) -> None:
+        """Free its weights, once it is built. Its signature and its parts can still be had."""
+        self.inputs, self.outputs, self.module = self.inputs, self.outputs, None
 
     @abstractmethod
     def reference(self) -> Reference: ...

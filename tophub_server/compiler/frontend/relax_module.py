@@ -14,15 +14,14 @@ from tophub_server.compiler.frontend.model import (
     Arrays,
     InvalidInputs,
     Model,
-    NamedTensor,
     NoReference,
     Reference,
 )
 from tophub_server.compiler.frontend.shapes import Shapes, fixed_shapes
 from tophub_server.compiler.passes import graph
+from tophub_server.compiler.passes.signature import tensor_types
 from tophub_server.compiler.running import Run, unscheduled
 from tophub_server.core.errors import BadInput
-from tophub_server.formats.text import read_document
 
 _ROUNDINGS = {"float64": 16, "float32": 16}
 """How many of them disturb an input. A 16-bit type gets one."""
@@ -30,11 +29,9 @@ _ROUNDINGS = {"float64": 16, "float32": 16}
 
 class RelaxModel(Model):
     def __init__(self, module: Any, files: Sequence[Path] = ()) -> None:
-        self.module, self.files, main = module, files, module["main"]
+        self.module = self._whole = module
+        self.files, main = files, module["main"]
         self._bindings = [each for block in main.body.blocks for each in block.bindings]
-        self.inputs = [described(str(each.name), each.ty) for each in main.params]
-        results = _tensor_types(main.body.body.ty)
-        self.outputs = [described(f"output{at}", kind) for at, kind in enumerate(results)]
         self.steps = [
             f"node {each.var.name} (operator {graph.operator(each.value) or 'none'})"
             for each in self._bindings
@@ -42,17 +39,17 @@ class RelaxModel(Model):
 
     def reference(self) -> Reference:
         values = [*self.module["main"].params, *(each.var for each in self._bindings)]
-        dtypes = {str(kind.dtype) for each in values for kind in _tensor_types(each.ty)}
+        dtypes = {str(kind.dtype) for each in values for kind in tensor_types(each.ty)}
         return _Unscheduled(self.module, dtypes)
 
     def until(self, step: int) -> Model:
-        main, kept = self.module["main"], self._bindings[: step + 1]
+        main, kept = self._whole["main"], self._bindings[: step + 1]
         rest = [*(each.value for each in self._bindings[step + 1 :]), main.body.body]
         needed = {variable for each in rest for variable in relax.analysis.free_vars(each)}
         results = [each.var for each in kept if each.var in needed or each is kept[-1]]
         result = relax.Var("result", relax.TupleType([each.ty for each in results]))
         block = relax.DataflowBlock([*kept, relax.VarBinding(result, relax.Tuple(results))])
-        module = self.module.clone()
+        module = self._whole.clone()
         body = relax.SeqExpr([block], result)
         module["main"] = relax.Function(main.params, body, result.ty, main.is_pure, main.attrs)
         return RelaxModel(relax.transform.Normalize()(module))
@@ -90,26 +87,12 @@ class _Unscheduled(Reference):
             yield self.run(values)
 
 
-def described(name: str, kind: Any) -> NamedTensor:
-    extents = (
-        kind.shape.values if isinstance(getattr(kind, "shape", None), relax.ShapeExpr) else "?"
-    )
-    shape = tuple(int(e) if isinstance(e, tvm.tirx.IntImm) else str(e) for e in extents)
-    return NamedTensor(name, str(getattr(kind, "dtype", "")), shape)
-
-
-def _tensor_types(kind: Any) -> list[Any]:
-    if isinstance(kind, relax.TupleType):
-        return [each for field in kind.fields for each in _tensor_types(field)]
-    return [kind] if isinstance(kind, relax.TensorType) else []
-
-
-def load(path: Path, shapes: Shapes) -> Model:
+def load(path: Path, text: str, shapes: Shapes) -> Model:
     try:
-        module = tvm.ir.load_json(read_document(path))
+        module = tvm.ir.load_json(text)
     except traces.TVM_ERRORS as error:
         raise BadInput(
-            f"{path} is cut short, or is neither an ONNX model nor a Relax module as "
+            f"{path} is cut short, or is not a Relax module as "
             f"tvm.ir.save_json writes it: {traces.cause(error)}"
         ) from None
     has_main = isinstance(module, tvm.IRModule) and "main" in module

@@ -52,13 +52,16 @@ class Graph:
         return value if isinstance(value, relax.Call) else None
 
     def constant(self, value: Any) -> NDArray[Any] | None:
-        source = self.source(value)
-        is_tensor = isinstance(source, tvm.ir.expr.GenericConst) and shape(source) is not None
-        if not is_tensor:
-            return None
-        # NumPy cannot share the memory of a type that it does not have itself.
-        is_shared = np.dtype(str(source.ty.dtype)).isbuiltin == 1
-        return np.from_dlpack(source.value) if is_shared else np.asarray(source.value.numpy())
+        return array_of(self.source(value))
+
+
+def array_of(value: Any) -> NDArray[Any] | None:
+    """None unless the value is a constant tensor."""
+    if not isinstance(value, tvm.ir.expr.GenericConst) or shape(value) is None:
+        return None
+    # NumPy cannot share the memory of a type that it does not have itself.
+    is_shared = np.dtype(str(value.ty.dtype)).isbuiltin == 1
+    return np.from_dlpack(value.value) if is_shared else np.asarray(value.value.numpy())
 
 
 def operator(call: Any) -> str:

@@ -15,9 +15,7 @@ from tvm import relax, te, tirx
 from tophub_server.compiler.kernels import OPAQUE, SCHEDULED
 from tophub_server.compiler.passes import graph as graphs
 from tophub_server.compiler.passes.graph import Graph, operator
-
-INPUT_NAMES = "tophub.inputs"
-"""An attribute of `main`: its inputs' names as the model's file has them."""
+from tophub_server.compiler.passes.signature import inputs_of
 
 _INDEXING = ("take", "gather_elements", "scatter_elements", "gather_nd", "scatter_nd")
 _DIVISIONS = ("divide", "floor_divide", "mod", "floor_mod")
@@ -77,14 +75,10 @@ def demands(module: Any) -> tuple[dict[int, int], set[int]]:
 def _inputs(module: Any) -> dict[Any, str]:
     functions = [each for each in module.functions.values() if isinstance(each, relax.Function)]
     return {
-        parameter: str(name)
+        parameter: tensor.name
         for function in functions
         if "global_symbol" in function.attrs
-        for parameter, name in zip(
-            function.params,
-            function.attrs.get(INPUT_NAMES) or [each.name for each in function.params],
-            strict=True,
-        )
+        for parameter, tensor in zip(function.params, inputs_of(function), strict=True)
     }
 
 

@@ -1,26 +1,22 @@
 """Reads an ONNX model with converters of our own, which honour a node wholly or refuse it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
-from onnx_ir.passes import PassError
-from onnx_ir.passes.common import InlinePass, TopologicalSortPass
 from tvm import relax
 
-from tophub_server.compiler.frontend.model import Model, NamedTensor, Reference
+from tophub_server.compiler.frontend.model import Model, Reference
+from tophub_server.compiler.frontend.onnx.files import external_weights
 from tophub_server.compiler.frontend.onnx.node import TYPES, dtype_of
 from tophub_server.compiler.frontend.onnx.reference import OnnxRuntime, cut
 from tophub_server.compiler.frontend.onnx.walk import Walk, name_of
-from tophub_server.compiler.frontend.relax_module import described
 from tophub_server.compiler.frontend.shapes import Axes, Shapes, fixed_shapes
 from tophub_server.compiler.frontend.values import Unsupported, Value
 from tophub_server.compiler.passes import graph as graphs
-from tophub_server.compiler.passes.guards import INPUT_NAMES
+from tophub_server.compiler.passes.signature import INPUT_NAMES, OUTPUT_NAMES, described
 from tophub_server.core.errors import BadInput
 
 _MOST_REFUSALS_SHOWN = 50
@@ -31,14 +27,21 @@ class Refused(BadInput):
 
 
 class OnnxModel(Model):
-    def __init__(self, path: Path, source: ir.Model, shapes: Shapes, is_whole: bool = True) -> None:
-        self._path, self._source, self._shapes, self._is_whole = path, source, shapes, is_whole
+    def __init__(
+        self, path: Path, read: Callable[[], ir.Model], shapes: Shapes, is_in_file: bool = False
+    ) -> None:
+        """`read` gives the model anew each time, so that its weights need not be kept twice.
+
+        `is_in_file` says that onnxruntime could read the same model from `path`.
+        """
+        self._path, self._read, self._shapes, self._is_in_file = path, read, shapes, is_in_file
+        source = read()
         graph = source.graph
         given = [each for each in graph.inputs if each.const_value is None]
         fixed = fixed_shapes(path, {each.name or "": _axes(each) for each in given}, shapes)
         walk, builder = Walk(source.opset_imports), relax.BlockBuilder()
         variables = [_parameter(path, each, fixed) for each in given]
-        with builder.function("main", variables, {INPUT_NAMES: [*fixed]}):
+        with builder.function("main", variables):
             results = _results(walk, graph, dict(zip(given, variables, strict=True)))
             builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
         if refusals := walk.refusals:
@@ -46,49 +49,25 @@ class OnnxModel(Model):
             lines = [*refusals[:_MOST_REFUSALS_SHOWN], *[f"and {more:,} more"] * (more > 0)]
             raise Refused("\n  ".join([f"{path} cannot be built:", *lines]))
         self.module = graphs.tidy(relax.transform.ConvertToDataflow(1)(builder.get()))
-        self.inputs = [described(name, v.ty) for name, v in zip(fixed, variables, strict=True)]
-        self.outputs = [t for each in graph.outputs for t in _tensors(each, walk.value(each))]
+        outputs = [name for each in graph.outputs for name in _names(each, walk.value(each))]
+        names = {INPUT_NAMES: [*fixed], OUTPUT_NAMES: outputs}
+        self.module["main"] = self.module["main"].with_attrs(names)
         self.steps = [name_of(node) for node in graph]
-        self.files = [path, *_external_files(source)]
+        self.files = [path, *{Path(each.path) for each in external_weights(source).values()}]
         self._computed = {
-            source.name or "": _tensors(source, value)[0]
-            for source, value in walk.values.items()
+            each.name or "": described(each.name or "", value.expr.ty)
+            for each, value in walk.values.items()
             if isinstance(value, Value) and value.array is None
         }
 
     def reference(self) -> Reference:
         names = [each.name for each in self.inputs]
-        return OnnxRuntime(self._path, self._source, names, self._computed, self._is_whole)
+        return OnnxRuntime(
+            self._path if self._is_in_file else None, self._read, names, self._computed
+        )
 
     def until(self, step: int) -> Model:
-        return OnnxModel(self._path, cut(self._source, step), self._shapes, is_whole=False)
-
-
-def load(path: Path, shapes: Shapes) -> Model:
-    try:
-        source = ir.load(path, format="protobuf")
-    except (DecodeError, ir.serde.SerdeError):
-        raise BadInput(f"{path} is cut short, or is not an ONNX model") from None
-    if not (source.graph.outputs and source.opset_imports):
-        raise BadInput(f"{path} is cut short, or is not an ONNX model: it has no complete graph")
-    if "ai.onnx" in source.opset_imports:
-        source.opset_imports[""] = source.opset_imports.pop("ai.onnx")
-    if source.opset_imports.get("", 0) > onnx.defs.onnx_opset_version():
-        raise BadInput(
-            f"{path} has opset {source.opset_imports['']}, and the newest that is known here is "
-            f"{onnx.defs.onnx_opset_version()}; export it for that one, or upgrade onnx"
-        )
-    try:
-        for tensor in _external_tensors(source):
-            tensor.numpy()
-    except (OSError, ValueError) as error:
-        raise BadInput(f"{path}: its external weights cannot be read: {error}") from None
-    try:
-        InlinePass()(source)
-        TopologicalSortPass()(source)
-    except (PassError, ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not a valid graph: {error.__cause__ or error}") from None
-    return OnnxModel(path, source, shapes)
+        return OnnxModel(self._path, lambda: cut(self._read(), step), self._shapes)
 
 
 def _results(walk: Walk, graph: ir.Graph, variables: Mapping[ir.Value, Any]) -> list[Any]:
@@ -129,22 +108,7 @@ def _axes(value: ir.Value) -> Axes:
     return [(d if d >= 0 else "?") if isinstance(d, int) else d.value or "?" for d in value.shape]
 
 
-def _tensors(source: ir.Value, value: Value | list[Value]) -> list[NamedTensor]:
-    def tensor(name: str, value: Value) -> NamedTensor:
-        shape = tuple(extent if isinstance(extent, int) else "?" for extent in value.shape)
-        return NamedTensor(name, value.dtype, shape)
-
+def _names(output: ir.Value, value: Value | list[Value]) -> list[str]:
     if isinstance(value, list):
-        return [tensor(f"{source.name}[{at}]", each) for at, each in enumerate(value)]
-    return [tensor(source.name or "", value)]
-
-
-def _external_tensors(source: ir.Model) -> list[ir.ExternalTensor]:
-    tensors = (
-        each.const_value for graph in source.graphs() for each in graph.initializers.values()
-    )
-    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
-
-
-def _external_files(source: ir.Model) -> set[Path]:
-    return {Path(tensor.path) for tensor in _external_tensors(source)}
+        return [f"{output.name}[{at}]" for at in range(len(value))]
+    return [output.name or ""]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tophub_server.compiler.frontend.model import NamedTensor
+from tophub_server.compiler.passes.signature import NamedTensor
 
 _PADDED = ("Conv", "ConvInteger", "AveragePool", "MaxPool", "LpPool")
 _WEIGHTS_AND_ZERO = {

@@ -6,7 +6,7 @@ added to the result of each node that rounds, and its outputs show what the mode
 
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from tophub_server.compiler.frontend.model import (
-    Arrays,
-    InvalidInputs,
-    NamedTensor,
-    NoReference,
-    Reference,
-)
+from tophub_server.compiler.frontend.model import Arrays, InvalidInputs, NoReference, Reference
 from tophub_server.compiler.frontend.onnx import departures
+from tophub_server.compiler.frontend.onnx.files import external_weights
 from tophub_server.compiler.frontend.onnx.node import code_of
+from tophub_server.compiler.passes.signature import NamedTensor
 from tophub_server.execution.children import Child
 from tophub_server.execution.protocol import CallFailed
 
@@ -51,19 +47,21 @@ class OnnxRuntime(Reference):
 
     def __init__(
         self,
-        path: Path,
-        source: ir.Model,
+        path: Path | None,
+        read: Callable[[], ir.Model],
         inputs: Sequence[str],
         computed: Mapping[str, NamedTensor],
-        is_whole: bool,
     ) -> None:
         """`computed` describes each value that depends on an input."""
-        source = source.clone()
-        self._source, self._inputs, self._computed = source, inputs, computed
-        self._child = Child("tophub_server.execution.onnx_sessions:Sessions", str(path.parent))
+        self._read, self._inputs, self._computed = read, inputs, computed
+        source = read()
+        weights = next((str(each.base_dir) for each in external_weights(source).values()), "")
+        self._child = Child("tophub_server.execution.onnx_sessions:Sessions", weights)
         self._folder = tempfile.TemporaryDirectory(prefix="tophub-")
         is_changed = departures.work_around(source, computed)
-        self._plain = path if is_whole and not is_changed else self._saved(source, "plain.onnx")
+        is_linked = bool(path and weights and Path(weights) != path.parent.resolve())
+        is_as_it_was = path and not (is_changed or is_linked)
+        self._plain = path if path and is_as_it_was else self._saved(source, "plain.onnx")
         self._noisy: Path | None = None
         kinds = {node.op_type for node in source.graph.all_nodes()}
         self.quantises = any(
@@ -71,10 +69,11 @@ class OnnxRuntime(Reference):
         )
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self._run(self._plain, inputs)
+        with self._child:  # It would hold a copy of the weights for as long as the build takes.
+            return self._run(self._plain, inputs)
 
     def disturbed(self, inputs: Arrays) -> Iterator[Arrays]:
-        self._noisy = self._noisy or self._saved(_noisy(self._source, self._computed), "noisy.onnx")
+        self._noisy = self._noisy or self._saved(_noisy(self._read(), self._computed), "noisy.onnx")
         while True:
             yield self._run(self._noisy, inputs)
 
@@ -101,9 +100,8 @@ class OnnxRuntime(Reference):
             return list(outputs.values())
 
 
-def cut(source: ir.Model, step: int) -> ir.Model:
-    """A copy that ends after one node, and returns what later ones would read."""
-    model = source.clone()
+def cut(model: ir.Model, step: int) -> ir.Model:
+    """Makes it end after one node, and return what later ones would read."""
     graph, nodes = model.graph, list(model.graph)
     later = {inner for node in nodes[step + 1 :] for inner in _with_inner(node)}
     outputs = [
@@ -125,8 +123,8 @@ def _with_inner(node: ir.Node) -> Iterator[ir.Node]:
             yield from attribute.value.all_nodes()
 
 
-def _noisy(source: ir.Model, computed: Mapping[str, NamedTensor]) -> ir.Model:
-    model = source.clone()
+def _noisy(model: ir.Model, computed: Mapping[str, NamedTensor]) -> ir.Model:
+    departures.work_around(model, computed)
     for graph in list(model.graphs()):
         own_inputs = [*graph.inputs] if graph is model.graph else []
         for value in [*own_inputs, *(each for node in graph for each in node.outputs)]:
