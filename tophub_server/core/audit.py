@@ -50,6 +50,8 @@ class BuildLog:
     """Whether TVM said that operators were not tuned, and did not say which."""
     unreadable: tuple[Finding, ...] = ()
     lines: int = 0
+    no_build: Finding | None = None
+    """Says so if the output is empty, or is that of a build which died."""
 
     @property
     def queries(self) -> list[tuple[str, Key]]:
@@ -58,9 +60,9 @@ class BuildLog:
 
     @property
     def findings(self) -> list[Finding]:
-        """The fallbacks that cannot be looked up."""
+        """The fallbacks that cannot be looked up, and the lack of a finished build."""
         hidden = [Finding("unnamed_fallback", "error", HOW_TO_NAME_THEM)] if self.unnamed else []
-        return [*hidden, *self.unreadable]
+        return [*hidden, *self.unreadable, *filter(None, [self.no_build])]
 
 
 class Cause(NamedTuple):

@@ -14,7 +14,7 @@ from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.keys import Key, as_typed, parse_workload
 from tophub_server.core.targets import parse_target
 from tophub_server.formats.ansor import key_of
-from tophub_server.formats.summaries import Functions
+from tophub_server.formats.summaries import Functions, ends_a_build
 
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[0-9;?]*[A-Za-z]")
 _ONE_LINE = re.compile(r"(?:Cannot find config|Config) for target=")
@@ -29,6 +29,12 @@ _SYMBOLS = (
     (re.compile(r"\{(\w+)\|\1>=0\}"), r"\1"),
     (re.compile(r"(?<=\w): int(?:32|64)"), ""),
     (re.compile(r"T\.Any\(\)|(?<=[( ])\?(?=[,)])"), "any_dim"),
+)
+_DEATH = re.compile(
+    r"Traceback \(most recent call last\):$|Fatal Python error: |terminate called |!!! .*Segfault"
+    # A shell names a signal alone, or after a process's id. CI may put a time before each line.
+    r"|(?:^|\d |\dZ )(?:tophub: |\{\"error\": |(?:Segmentation fault|Illegal instruction|Bus error"
+    r"|Floating point exception|Aborted|Abort trap|Killed|Terminated)(?:$|: \d| \(core dumped|  ))"
 )
 _PATIENCE = 50
 """How many lines of other output may stand inside the message that spans several lines."""
@@ -79,9 +85,13 @@ class _Scan:
     """An entry of the `TopHub` context's summary, whose target is on the next line."""
     previous: str = ""
     lines: int = 0
+    no_build: Finding | None = field(
+        default_factory=lambda: Finding("no_build", "error", "No build is there: the log is empty.")
+    )
 
     def feed(self, line: str, number: int) -> None:
         self.lines = number
+        self._feed_fate(line, number)
         # A structured logger writes a whole message as one line, with escaped line ends.
         for part in line.split("\\n"):
             self._feed_ansor(part, number)
@@ -110,7 +120,15 @@ class _Scan:
         if untuned > len(named) + len(self.unreadable):
             self._report(f"the summary counts {untuned:,}, and names {len(named):,}", number)
         named.sort(key=lambda fallback: fallback.line)
-        return BuildLog(tuple(named), unnamed, tuple(self.unreadable), self.lines)
+        return BuildLog(tuple(named), unnamed, tuple(self.unreadable), self.lines, self.no_build)
+
+    def _feed_fate(self, line: str, number: int) -> None:
+        """Python reports an exception that it ignores with a traceback too."""
+        if _DEATH.search(line) and not self.previous.startswith("Exception ignored"):
+            message = f"No finished build is there: it died with {line.strip()[:200]!r}"
+            self.no_build = Finding("no_build", "error", message, number)
+        elif self.no_build and line and (self.no_build.line is None or ends_a_build(line)):
+            self.no_build = None
 
     def _feed_ansor(self, line: str, number: int) -> None:
         for message in _ANSOR.split(line)[1:]:

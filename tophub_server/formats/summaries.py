@@ -22,6 +22,11 @@ def function(name: str, line: int, is_suggested: bool = False) -> Fallback:
     return Fallback("", (META_SCHEDULE,), line, name, is_suggested=is_suggested)
 
 
+def ends_a_build(line: str) -> bool:
+    """Whether the line is of the summary with which a build of ours ends."""
+    return any(tags_in(line)) or '{"kernels": [' in line
+
+
 @dataclass
 class Functions:
     """Reads a build's output a line at a time."""
