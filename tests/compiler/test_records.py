@@ -123,7 +123,7 @@ def test_a_schedule_that_does_not_compile_gives_way_to_the_rule(model):
     kernel = prepared.kernels[0]
     schedule = tvm.s_tir.Schedule(kernel.module)
     (block,) = schedule.get_output_blocks(schedule.get_sblock("root"))
-    schedule.annotate(schedule.get_loops(block)[1], "pragma_import_llvm", "not LLVM")
+    schedule.annotate(schedule.get_loops(block)[1], "software_pipeline_stage", [0, 1])
     store(database, kernel.module, schedule)
     built = build(model, CPU, [TvmDatabase(database), Rules()])
     assert [each.offer.status for each in built.plan[:2]] == ["suggested", "suggested"]

@@ -35,7 +35,9 @@ def tuner_of(kernel, kind="llvm"):
     return FunctionTuner(asdict(kernel) | {"kind": kind, "threads": 1, "rpc": None})
 
 
-def test_a_planted_trace_that_is_fast_and_wrong_is_never_published(client, package, monkeypatch):
+def test_a_planted_trace_that_skips_its_work_is_never_run_or_published(
+    client, package, monkeypatch
+):
     module = product(128)
     kernel, cheat = kernel_of(rules.kernel(module, TARGET, "product")), tvm.s_tir.Schedule(module)
     outermost = cheat.get_loops(cheat.get_sblock("T_matmul"))[0]
@@ -52,7 +54,7 @@ def test_a_planted_trace_that_is_fast_and_wrong_is_never_published(client, packa
 
     monkeypatch.setattr(Runner, "validate", watched)
     (tuned,) = tune([kernel], TuningOptions(package, minutes=0, jobs=1), client).kernels
-    assert [each.verdict for each in verdicts] == ["wrong_result", "correct"]
+    assert [each.verdict for each in verdicts] == ["correct"]
     assert (tuned.kept, tuned.stored) == (False, True)
     assert b"skip_region" not in client.download(package)
     assert incumbent(kernel, package, client).cost == tuned.after_s

@@ -1,5 +1,6 @@
-"""Validation jobs."""
+"""Validation jobs, and what builds report of records."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -8,7 +9,8 @@ from pydantic import BaseModel, Field
 from tophub_server.api import schemas
 from tophub_server.api.context import Drafter, PackageName, Served, VersionName, json_response
 from tophub_server.api.problems import documented
-from tophub_server.core.verdicts import Engine
+from tophub_server.core.verdicts import Engine, Verdict
+from tophub_server.service.publishing import reports
 
 router = APIRouter(tags=["validation"], responses=documented(404))
 
@@ -35,6 +37,25 @@ class ValidationJob(ValidationSummary):
 
 class ValidationJobs(BaseModel):
     jobs: list[ValidationSummary] = Field(description="The newest first.")
+
+
+_Text = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
+
+
+class Report(BaseModel):
+    line: int = Field(ge=1, le=2**31 - 1)
+    trace: list[Any] = Field(description="As the lookup gave it, since a draft's lines can move.")
+    own_function: bool = Field(description="False if the trace was applied to another function.")
+    code: reports.ReportedCode
+    evidence: Literal["device", "host", "emulated", "static"] | None
+    reason: _Text
+    tvm_version: _Text | None = None
+    device: _Text | None = None
+
+
+class Reported(BaseModel):
+    verdict: schemas.Verdict = Field(description="As it is stored.")
+    withdrawn: bool = Field(description="Whether the record is no longer served.")
 
 
 def _located(request: Request, job: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +94,30 @@ def list_validations(
         for p in served.service.queue.of_version(package, str(found.number))
     ]
     return json_response({"jobs": listed})
+
+
+@router.post(
+    "/v1/packages/{package}/versions/{version}/reports",
+    response_model=Reported,
+    responses=documented(403, 409),
+)
+def report_record(
+    served: Served, caller: Drafter, package: PackageName, version: VersionName, report: Report
+) -> Response:
+    """Store what a build saw of a MetaSchedule record. A fault on its own function refutes it."""
+    service, found = served.service, served.readable(package, version)
+    if not found.content.overlay or caller.draft:
+        caller.require_write(package)
+    seen = replace(
+        Verdict.of(report.code, report.evidence, report.reason),
+        line=report.line,
+        tvm_version=report.tvm_version,
+        device=report.device,
+    )
+    verdict, is_withdrawn = reports.Reports(
+        service.catalog, service.indexes, service.eligibility
+    ).add(found, report.trace, seen, report.own_function, caller)
+    return json_response({"verdict": verdict.to_json(), "withdrawn": is_withdrawn})
 
 
 @router.get("/v1/validations/{job}", response_model=ValidationJob)

@@ -290,6 +290,24 @@ class Client:
         """Return a validation Job, with its verdicts so far."""
         return self._call("GET", f"/v1/validations/{_quoted(job_id)}", "id")
 
+    def report(
+        self,
+        source: str,
+        line: int,
+        trace: Any,
+        verdict: Mapping[str, Any],
+        *,
+        own_function: bool,
+    ) -> dict[str, Any]:
+        """Say that the record with this line and trace failed in a build. It needs a token.
+
+        `own_function` is false if the trace was applied to another function than its own.
+        """
+        names = ("code", "evidence", "reason", "tvm_version", "device")
+        body = {"line": line, "trace": trace, "own_function": own_function}
+        body.update({name: verdict.get(name) for name in names})
+        return self._call("POST", _version_path(source) + "/reports", "withdrawn", body)
+
     def start_tuning(
         self,
         package: str,

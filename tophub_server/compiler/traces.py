@@ -1,14 +1,23 @@
 """MetaSchedule's traces as plain JSON, and the point of TVM's long error messages."""
 
 import importlib
+from functools import partial
 from typing import Any
 
 import tvm
+
+from tophub_server.core.lint.allowed import forbidden
 
 TVM_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError)
 """A failed check in TVM's C++ arrives as any of these."""
 
 _MAX_CAUSE_CHARS = 300
+_SEED = 1
+"""For the decisions that a trace lacks, so that every replay of it gives the same schedule."""
+
+
+class ForbiddenTrace(ValueError):
+    """A trace has an instruction that the allow-list lacks."""
 
 
 def to_json(trace: Any) -> Any:
@@ -33,12 +42,28 @@ def uses_intrinsics(trace: Any) -> bool:
     return any(instruction[0] == "Tensorize" for instruction in trace[0])
 
 
+def intrinsics(trace: Any) -> dict[str, Any]:
+    """The tensor intrinsics that a trace names and this process has."""
+    names = [
+        str(name) for kind, _, values, _ in trace[0] if kind == "Tensorize" for name in values[:1]
+    ]
+    find = partial(tvm.s_tir.TensorIntrin.get, allow_missing=True)
+    if not all(map(find, names)):
+        # Registering TVM's own takes most of a minute, so it waits until one is named.
+        importlib.import_module("tvm.s_tir.tensor_intrin")
+    return {name: found for name in names if (found := find(name))}
+
+
+def require_allowed(trace: Any) -> None:
+    if fault := forbidden(trace):
+        raise ForbiddenTrace(fault)
+
+
 def replay(trace: Any, module: Any) -> Any:
     """The traced schedule that a JSON trace makes of `module`."""
-    if uses_intrinsics(trace):
-        # Registering the intrinsics takes most of a minute, so it waits until one is named.
-        importlib.import_module("tvm.s_tir.tensor_intrin")
-    schedule = tvm.s_tir.Schedule(module)
+    require_allowed(trace)
+    intrinsics(trace)
+    schedule = tvm.s_tir.Schedule(module, seed=_SEED)
     tvm.s_tir.Trace.apply_json_to_schedule(trace, schedule)
     return schedule
 

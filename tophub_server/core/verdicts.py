@@ -14,6 +14,8 @@ _Illegal = Literal[
     "unusable_config",
     "out_of_bounds",
     "device_limit",
+    "forbidden_instruction",
+    "hash_mismatch",
     "replay_failed",
     "build_failed",
     "hardware_rule",

@@ -10,17 +10,21 @@ A module is a program. Nothing here reads more of it than its length and the TVM
 
 import base64
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from tophub_server.core.errors import BadInput, TooLarge
+from tophub_server.core.findings import Finding
+from tophub_server.core.lint import allowed
 from tophub_server.core.records import Config, Knob, Record, line_digest
 from tophub_server.core.records.hashed import FUNCTION, INSTRUCTIONS
 from tophub_server.core.records.keys import Key, checked_text, freeze, parse_workload
 from tophub_server.core.records.traits import Traits
+from tophub_server.core.registry import Release
 from tophub_server.formats.base import GAP, Decoder, LogFormat
 from tophub_server.formats.json_lines import load
 
@@ -151,11 +155,23 @@ def module_digest(record: Record) -> bytes:
     return bytes.fromhex(_stored(record.text).workload.module)
 
 
+def forbidden(record: Record) -> Finding | None:
+    """An error if the record, of whichever format, has a trace that must not be replayed."""
+    fault = _forbidden(record.text) if record.format == META_SCHEDULE else None
+    return Finding(allowed.FORBIDDEN, "error", fault, record.line) if fault else None
+
+
+@lru_cache(maxsize=1024)
+def _forbidden(text: bytes) -> str | None:
+    return allowed.forbidden(_parse(_stored(text).trial, _Trial, "tuning record").trace)
+
+
 def to_json(record: Record) -> dict[str, Any]:
     """`tuning_record` is what `TuningRecord.from_json` takes."""
     stored = _stored(record.text)
     return {
         "hash": stored.workload.hash,
+        "module": stored.workload.module,
         "tvm_version": stored.workload.tvm_version,
         "described": record.described_key,
         "tuning_record": msgspec.json.decode(stored.trial),
@@ -279,6 +295,9 @@ class MetaSchedule(LogFormat):
 
     def decoder(self) -> Decoder:
         return _DatabaseDecoder()
+
+    def obstacles(self, record: Record, release: Release) -> Sequence[Finding]:
+        return [finding] if (finding := forbidden(record)) else []
 
 
 def _plain_or_zipped(path: Path) -> Path:

@@ -20,6 +20,7 @@ from tophub_server.core.verdicts import (
     ruling,
     slower_than_default,
 )
+from tophub_server.formats.meta_schedule import forbidden
 
 Bar = tuple[int, float | None]
 """A schedule, with the cost of the one measurement that is barred, or `None` if all are."""
@@ -66,6 +67,8 @@ class Barred:
         return bool(self.bars or self.faulted)
 
     def __contains__(self, trial: Entry | Summary) -> bool:
+        if isinstance(trial, Entry) and forbidden(trial.record):
+            return True
         if not self:
             return False
         schedule = trial.schedule
@@ -105,6 +108,8 @@ class Eligibility:
 
     def objection(self, source: str, entry: Entry, asked: Target | None = None) -> str | None:
         """Why a record of `package[@version]` is not served for a target, by default its own."""
+        if finding := forbidden(entry.record):
+            return finding.message
         if not self.has_history:
             return None
         schedule, retired = entry.schedule, self._history.retirements(source.partition("@")[0])

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ from tophub_server.client.lock_file import LockFile
 from tophub_server.compiler.plan import Choice, Plan, Source
 from tophub_server.compiler.suggestions import Rules
 from tophub_server.core.findings import Finding
+from tophub_server.sources.checks import RecordChecks
 from tophub_server.sources.lock import Lock
 from tophub_server.sources.lookups import DRAFT, Lookups
 from tophub_server.sources.packages import Neighbours, Packages
@@ -38,21 +40,22 @@ class SourceChain:
         if lock is not None and any(DRAFT in source for source in packages):
             raise ValueError("a draft can change, so a lock cannot pin it; promote it first")
         file = None if lock is None else LockFile(Path(lock).absolute(), client, packages)
-        self._lock = file and Lock(file)
+        checks = RecordChecks()
+        self._lock = file and Lock(file, checks)
         self._lookups = lookups = Lookups(client, packages, file, suggest, pins)
         self._suggest, self._strict, self._allow = suggest, strict, allow
         self.trials = OwnTrials()
-        self.packages = Packages(lookups, self.trials, keeps_foreign=not suggest)
+        self.packages = Packages(lookups, checks, self.trials, keeps_foreign=not suggest)
 
         def ports(beats_rule: bool) -> list[Source]:
             named = () if isinstance(port, bool) else port
-            return [Ports(lookups, named, beats_rule)] if port else []
+            return [Ports(lookups, checks, named, beats_rule)] if port else []
 
         self.sources: list[Source] = [
             self.packages,
             *([self._lock] if self._lock else []),
             *ports(beats_rule=True),
-            *([Neighbours(lookups), Rules()] if suggest else []),
+            *([Neighbours(lookups, checks), Rules()] if suggest else []),
             *ports(beats_rule=False),
         ]
 
@@ -65,7 +68,8 @@ class SourceChain:
         """What concerns the whole build, and no one kernel. Raises `MissingSchedule`."""
         notes = self._lock.file.notes if self._lock else ()
         yanked = [Finding("yanked", "warning", note) for note in notes]
-        return [*self._lookups.absent, *(yanked or self.require_pins())]
+        given_up = chain.from_iterable(self.packages.given_up.values())
+        return [*self._lookups.absent, *(yanked or self.require_pins()), *given_up]
 
     def settle(self, plan: Plan, is_kept: bool = True) -> list[Choice]:
         """List the misses and write the lock. Returns the choices that strict mode refuses.

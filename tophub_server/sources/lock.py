@@ -17,6 +17,7 @@ from tophub_server.compiler.plan import Offer, Plan, Source
 from tophub_server.compiler.rules.space import Config
 from tophub_server.compiler.suggestions import refit
 from tophub_server.core.findings import Finding
+from tophub_server.sources.checks import RecordChecks, StoredTrace
 
 _PREFIX = "lock file: "
 
@@ -24,6 +25,7 @@ _PREFIX = "lock file: "
 @dataclass(frozen=True)
 class Lock(Source):
     file: LockFile
+    checks: RecordChecks
 
     def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
         held = self._held(kernel)
@@ -37,7 +39,13 @@ class Lock(Source):
                 yield Finding("locked_miss", "info", "the lock file holds it without a schedule")
                 yield Offer("miss")
             else:
-                schedule = traces.replay(json.loads(held["trace"]), kernel.module)
+                trace = json.loads(held["trace"])
+                if not held["source"].startswith("rule: "):
+                    check = self.checks.of(kernel, StoredTrace(trace))
+                    if check.trace is None:
+                        raise ValueError(check.verdict.reason)
+                    yield from check.findings(held["source"])
+                schedule = traces.replay(trace, kernel.module)
                 yield Offer("suggested", f"{_PREFIX}{held['source']}", schedule)
         except traces.TVM_ERRORS as error:
             raise self.file.error(

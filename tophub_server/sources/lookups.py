@@ -15,6 +15,7 @@ from tophub_server.client.lock_file import LockError, LockFile
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
+from tophub_server.core.verdicts import Verdict
 from tophub_server.formats.meta_schedule import META_SCHEDULE
 
 Result = dict[str, Any]
@@ -85,6 +86,22 @@ class Lookups:
             self.function(kernel, versions, True, skip_lines=skip_lines, **weighed)
             if self.client.has_token:
                 self.client.send_function(kernel.workload)
+
+    def report(self, result: Result, verdict: Verdict, is_own_function: bool) -> str:
+        """Tell the server of a record that failed its check. Returns a sentence on the outcome."""
+        if not self.client.has_token:
+            return "It was not reported, since that needs a token"
+        try:
+            answer = self.client.report(
+                version(result),
+                result["source"]["line"],
+                result["record"]["tuning_record"][0],
+                verdict.to_json(),
+                own_function=is_own_function,
+            )
+        except TopHubError as error:
+            return f"It was not reported: {error}"
+        return "It was reported" + (", and is no longer served" if answer["withdrawn"] else "")
 
     def forgiving(self, items: Iterator[Any], is_pinned: bool = False) -> Iterator[Any]:
         """A build goes on without the server, unless it was told exactly what to use."""

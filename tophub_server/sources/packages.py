@@ -3,13 +3,9 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
 
-import tvm
-import tvm_ffi
-from tvm.s_tir.meta_schedule.database import MemoryDatabase, Workload
-from tvm.s_tir.meta_schedule.trace_apply import schedule_using_anchor_trace
+from tvm.s_tir.meta_schedule.database import MemoryDatabase
 
 from tophub_server.autotvm.port import gpu
 from tophub_server.autotvm.port.fusion import NotPortable
@@ -23,6 +19,7 @@ from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.devices import device_of, fit
 from tophub_server.formats import log, meta_schedule
 from tophub_server.sources import trials
+from tophub_server.sources.checks import GIVEN_UP, RecordCheck, RecordChecks, StoredTrace
 from tophub_server.sources.lookups import Lookups, Result, place, version
 
 MAX_BAD_RECORDS = 16
@@ -37,15 +34,21 @@ _NOT_PASSED_ON = ("foreign_device", "no_package", "no_suggestion")
 class Packages(Source):
     """Stored records, and this process's trials where those are faster."""
 
-    def __init__(self, lookups: Lookups, own: trials.OwnTrials, keeps_foreign: bool) -> None:
+    def __init__(
+        self, lookups: Lookups, checks: RecordChecks, own: trials.OwnTrials, keeps_foreign: bool
+    ) -> None:
+        self._checks = checks
         self._lookups, self._own, self._keeps_foreign = lookups, own, keeps_foreign
         # Every function of an anchor-block database needs the same version read.
         self._parsed = lru_cache(maxsize=1)(lambda content: log.read([content]))
         self._last_query: dict[tuple[str, str], tuple[list[str], list[int]]] = {}
+        self.given_up: dict[str, list[Finding]] = {}
+        """By hash, the records that failed for functions which no plan has had since."""
 
     def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        self.given_up.pop(kernel.hash, None)
         best = self._own.best(kernel)[:1]
-        own = [trials.offer_of(each, kernel, "this process's tuning", "own") for each in best]
+        own = [trials.offer_of(each) for each in best]
         for item in self._stored(kernel):
             if own and isinstance(item, Offer) and _beats(own[0], item):
                 yield own.pop()
@@ -55,10 +58,22 @@ class Packages(Source):
     def is_tuned(self, kernel: Kernel) -> bool:
         return bool(self._own.best(kernel) or self.best(kernel))
 
+    def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
+        if offer.status == "hit" and offer.schedule is None:
+            return Finding(
+                "foreign_device", "info", f"nothing better was found than {offer.source}"
+            )
+        return None
+
     def best(self, kernel: Kernel) -> Offer | None:
         """The stored record that the kernel would get."""
-        found = next((item for item in self._stored(kernel) if isinstance(item, Offer)), None)
-        return found if found and (self._keeps_foreign or found.fit != "foreign") else None
+        failures = self.given_up[kernel.hash] = []
+        for item in self._stored(kernel):
+            if isinstance(item, Offer):
+                return item if self._keeps_foreign or item.fit != "foreign" else None
+            if item.code in GIVEN_UP:
+                failures.append(item)
+        return None
 
     def count_miss(self, kernel: Kernel) -> None:
         """The query skips the records that were of no use, so that the server sees a miss."""
@@ -110,8 +125,10 @@ class Packages(Source):
                 yield from findings or [Finding("no_record", "info", message)]
                 return
             line = result["source"]["line"]
+            if not self._keeps_foreign and (offer := _offer(result, kernel)).fit == "foreign":
+                yield offer  # Without its schedule, so that it is checked only if no rule fits.
             try:
-                offer = self._offer(result, kernel)
+                items = self._checked(result, kernel)
             except (NotPortable, TopHubError, *traces.TVM_ERRORS) as error:
                 cause = "; ".join([traces.cause(error), *(each.message for each in findings)])
                 writer = result["record"]["tvm_version"]
@@ -119,13 +136,14 @@ class Packages(Source):
                 yield Finding("unusable_record", "warning", message, line)
             else:
                 yield from findings
-                yield offer
+                yield from items
             # Lines count within a version, and another may be published meanwhile.
             versions, skipped = [version(result)], [*skipped, line]
             later += [source for source in result["searched"] if source not in versions]
 
-    def _offer(self, result: Result, kernel: Kernel) -> Offer:
-        trace, costs, tuned_for, _ = result["record"]["tuning_record"]
+    def _checked(self, result: Result, kernel: Kernel) -> list[Offer | Finding]:
+        record = result["record"]
+        trace, _, tuned_for, _ = record["tuning_record"]
         asked = json.loads(kernel.target_text)
         is_same_processor = isinstance(tuned_for, dict) and all(
             tuned_for.get(name) == asked.get(name) for name in _PROCESSOR_OPTIONS
@@ -134,40 +152,29 @@ class Packages(Source):
             raise NotPortable("it uses a tensor intrinsic of another processor")
         if not trace[0]:
             raise NotPortable("its trace is empty")
-        schedule, module = self._replay(result, kernel)
+        # An older server names no module.
+        module_name = record.get("module") or place(result)
+        stored = StoredTrace(trace, module=module_name, workload=partial(self._workload, result))
+        check, offer = self._checks.of(kernel, stored), _offer(result, kernel)
+        if check.verdict.code == "replay_failed":
+            raise NotPortable(check.verdict.reason)
+        if offer.fit != "own" and check.verdict.evidence == "device":
+            check = replace(check, verdict=replace(check.verdict, evidence="host"))
+        findings = _findings(check, result, place(result), self._lookups)
+        if check.trace is None:
+            return [*findings]
+        schedule, module = check.schedule(kernel, stored)
         if "gpu" in asked["keys"] and tuned_for != asked and not traces.uses_intrinsics(trace):
             gpu.check_launch(schedule.mod, kernel.target)
-        stored = parse_target(tuned_for if isinstance(tuned_for, str) else json.dumps(tuned_for))
-        measured = [cost for cost in costs if cost is not None]
-        suits = fit(stored, kernel.parsed_target)
-        return Offer(
-            "hit", place(result), schedule, module, measured, suits, device_of(stored).name
-        )
+        return [*findings, replace(offer, schedule=schedule, module=module)]
 
-    def _replay(self, result: Result, kernel: Kernel) -> tuple[Any, Any]:
-        """The schedule, and the module whose blocks its trace names."""
-        trace = result["record"]["tuning_record"][0]
-        if result["record"]["hash"] != kernel.hash:
-            # As TVM does with an anchor's trace: what else is fused is inlined or made parallel.
-            anchor = traces.replay(trace, self._stored_module(result))
-            schedule = tvm.s_tir.Schedule(kernel.module)
-            schedule_using_anchor_trace(schedule, anchor.trace, kernel.target)
-            return schedule, kernel.module
-        try:
-            return traces.replay(trace, kernel.module), kernel.module
-        except tvm.s_tir.ScheduleError:
-            # A trace finds blocks by name, and equal functions may name theirs differently.
-            stored = self._stored_module(result)
-            if not tvm_ffi.structural_equal(stored, kernel.module):
-                raise NotPortable("its module is not the function that its hash names") from None
-            return traces.replay(trace, stored), stored
-
-    def _stored_module(self, result: Result) -> Any:
+    def _workload(self, result: Result) -> list[str]:
         whole = self._parsed(self._lookups.client.download(version(result)))
         record = {record.line: record for record in whole.records}[result["source"]["line"]]
-        return Workload.from_json(
-            json.loads(whole.modules[meta_schedule.module_digest(record)])
-        ).mod
+        name = meta_schedule.module_digest(record)
+        if result["record"].get("module", name.hex()) != name.hex():
+            raise NotPortable("its draft changed while it was read")
+        return list(json.loads(whole.modules[name]))
 
 
 @dataclass(frozen=True)
@@ -175,6 +182,7 @@ class Neighbours(Source):
     """The records of nearby shapes, adapted."""
 
     lookups: Lookups
+    checks: RecordChecks
 
     def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
         return self.lookups.forgiving(self._adapted(kernel))
@@ -186,13 +194,40 @@ class Neighbours(Source):
                 continue
             if not adaptation.is_nearby(described, kernel.described):
                 continue
-            try:
-                schedule = adaptation.adapt(neighbour["record"]["tuning_record"][0], kernel)
-            except NotPortable as reason:
-                message = f"{place(neighbour)} cannot be adapted: {reason}"
+            stored = StoredTrace(neighbour["record"]["tuning_record"][0], adapts=True)
+            if traces.uses_intrinsics(stored.trace):
+                message = f"{place(neighbour)} cannot be adapted: it has a tensor intrinsic"
                 yield Finding("not_adaptable", "info", message, neighbour["source"]["line"])
-            else:
-                yield Offer("suggested", f"{place(neighbour)}, adapted", schedule)
+                continue
+            check, source = self.checks.of(kernel, stored), f"{place(neighbour)}, adapted"
+            if check.verdict.code == "replay_failed":
+                message = f"{place(neighbour)} cannot be adapted: {check.verdict.reason}"
+                yield Finding("not_adaptable", "info", message, neighbour["source"]["line"])
+                continue
+            yield from _findings(check, neighbour, source, self.lookups)
+            if check.trace is not None:
+                yield Offer("suggested", source, check.schedule(kernel, stored)[0])
+
+
+def _offer(result: Result, kernel: Kernel) -> Offer:
+    """All that is known of a record before it is replayed."""
+    _, costs, tuned_for, _ = result["record"]["tuning_record"]
+    stored = parse_target(tuned_for if isinstance(tuned_for, str) else json.dumps(tuned_for))
+    return Offer(
+        "hit",
+        place(result),
+        costs=[cost for cost in costs if cost is not None],
+        fit=fit(stored, kernel.parsed_target),
+        device=device_of(stored).name,
+    )
+
+
+def _findings(check: RecordCheck, result: Result, source: str, lookups: Lookups) -> list[Finding]:
+    findings = check.findings(source, result["source"]["line"])
+    if not check.is_reportable:
+        return findings
+    outcome = lookups.report(result, check.verdict, check.is_own_function)
+    return [replace(each, message=f"{each.message}. {outcome}") for each in findings]
 
 
 def _beats(trial: Offer, stored: Offer) -> bool:

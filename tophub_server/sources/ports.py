@@ -11,6 +11,7 @@ from tophub_server.compiler.plan import Offer, Source
 from tophub_server.core.findings import Finding
 from tophub_server.core.records.keys import Key
 from tophub_server.formats import autotvm
+from tophub_server.sources.checks import RecordChecks, StoredTrace
 from tophub_server.sources.lookups import Lookups, Result, place
 
 _SMALL_IMAGE = 256
@@ -20,6 +21,7 @@ _SMALL_IMAGE = 256
 @dataclass(frozen=True)
 class Ports(Source):
     lookups: Lookups
+    checks: RecordChecks
     packages: Sequence[str]
     """Empty for the server's usual ones."""
     beats_rule: bool
@@ -28,6 +30,13 @@ class Ports(Source):
     def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
         if _beats_rule(kernel) == self.beats_rule:
             yield from self.lookups.forgiving(self._ported(kernel))
+
+    def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
+        """A GPU's ports are left out: our own template makes them, and emulation takes seconds."""
+        if offer.status != "ported" or "gpu" in kernel.target.keys:
+            return None
+        check = self.checks.of(kernel, StoredTrace(offer.trace))
+        return check.findings(f"the port of {offer.source}")[0] if check.trace is None else None
 
     def _ported(self, kernel: Kernel) -> Iterator[Offer | Finding]:
         if (found := kernel.analysis.convolution) is None:

@@ -3,19 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm.s_tir.meta_schedule.trace_apply import schedule_using_anchor_trace
+from tvm.s_tir.meta_schedule.database import Workload
 
-from tophub_server.compiler import records
+from tophub_server.compiler import records, traces
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.plan import Offer, Source
 from tophub_server.core.findings import Finding
-from tophub_server.core.targets.devices import Fit
 from tophub_server.formats.meta_schedule import FAILED_COST
+from tophub_server.sources.checks import RecordChecks, StoredTrace
 
 
 def mean(seconds: Sequence[float] | None) -> float:
@@ -31,17 +31,12 @@ def is_valid(record: Any) -> bool:
     return 0 < cost(record) < math.inf
 
 
-def offer_of(record: Any, kernel: Kernel, source: str, fit: Fit | None = None) -> Offer:
-    """One of TVM's `TuningRecord`s, applied as TVM applies it."""
-    module = record.workload.mod
-    if tvm_ffi.structural_equal(module, kernel.module):
-        schedule = tvm.s_tir.Schedule(module)
-        record.trace.apply_to_schedule(schedule, remove_postproc=False)
-    else:
-        module = kernel.module
-        schedule = tvm.s_tir.Schedule(module)
-        schedule_using_anchor_trace(schedule, record.trace, kernel.target)
-    return Offer("hit", source, schedule, module, _seconds(record), fit)
+def offer_of(trial: Any) -> Offer:
+    """A trial of this process, which its tuner has already built and run."""
+    module = trial.workload.mod
+    schedule = tvm.s_tir.Schedule(module)
+    trial.trace.apply_to_schedule(schedule, remove_postproc=False)
+    return Offer("hit", "this process's tuning", schedule, module, _seconds(trial), "own")
 
 
 class OwnTrials:
@@ -70,10 +65,19 @@ class OwnTrials:
 @dataclass(frozen=True)
 class TvmDatabase(Source):
     database: Any
+    checks: RecordChecks = field(default_factory=RecordChecks)
 
     def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
-        if (record := self._record(kernel)) is not None:
-            yield offer_of(record, kernel, type(self.database).__name__)
+        if (record := self._record(kernel)) is None:
+            return
+        workload = [str(part) for part in Workload(record.workload.mod).as_json()]
+        stored = StoredTrace(
+            traces.to_json(record.trace), module=workload[1], workload=lambda: workload
+        )
+        check, source = self.checks.of(kernel, stored), type(self.database).__name__
+        yield from check.findings(f"the record of {source}")
+        if check.trace is not None:
+            yield Offer("hit", source, *check.schedule(kernel, stored), _seconds(record))
 
     def is_tuned(self, kernel: Kernel) -> bool:
         return self._record(kernel) is not None

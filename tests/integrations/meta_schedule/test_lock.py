@@ -85,6 +85,8 @@ def test_a_locked_build_keeps_its_code_when_a_rule_changes(connect, lock, monkey
 
     fit = TileSpace.fit
     monkeypatch.setattr(TileSpace, "fit", lambda *given: replace(fit(*given), rows=1))
+    # A record is adapted in a child, which would not see that change.
+    monkeypatch.setattr("tophub_server.compiler.adaptation.is_nearby", lambda *_: False)
     assert code_of(connect(lock=lock, **options)) == first != code_of(connect(**options))
     assert lock.read_bytes() == written
 

@@ -95,17 +95,19 @@ def test_an_activation_does_not_turn_the_rounding_of_a_sum_into_a_wrong_result(a
 
 
 @pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
-def test_a_trace_that_loses_precision_is_a_wrong_result(target):
-    module, schedule = row_sums()
+def test_a_trace_that_reads_other_cells_is_wrong_and_one_that_loses_precision_illegal(target):
+    module, schedule = row_sums(rows=64)
     if target is GPU:
         schedule.bind(schedule.get_loops("sums")[0], "threadIdx.x")
     copy = schedule.cache_read("sums", 0, "local")
     schedule.compute_at(copy, schedule.get_loops("sums")[0])
     assert verdict_on(schedule, module, target).verdict == "correct"
-    schedule.unsafe_set_dtype(copy, 0, "int32")
+    schedule.transform_layout(copy, ("read", 0), lambda row, column: (column, row))
     verdict = verdict_on(schedule, module, target)
     assert verdict.verdict == "wrong_result"
     assert "argument 1" in verdict.reason
+    schedule.unsafe_set_dtype(copy, 0, "int32")
+    assert verdict_on(schedule, module, target).code == "forbidden_instruction"
 
 
 def test_a_trace_that_tvm_refuses_is_illegal():

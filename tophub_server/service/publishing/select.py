@@ -23,6 +23,7 @@ from tophub_server.core.targets import UNKNOWN_MODEL, parse_target
 from tophub_server.formats import FORMATS
 from tophub_server.formats.base import Attachments
 from tophub_server.formats.log import Reader
+from tophub_server.formats.meta_schedule import forbidden
 from tophub_server.service import checks
 from tophub_server.service.batching import batches
 from tophub_server.service.eligibility import Barred
@@ -62,7 +63,7 @@ class Selection:
     last_line: int = 0
     attachments: Attachments = field(default_factory=dict)
     broken: list[Finding] = field(default_factory=list)
-    """The lines that are not records."""
+    """The lines that are not records, or whose traces are not allowed."""
     findings: list[Finding] = field(default_factory=list)
     failures: list[tuple[Key, str]] = field(default_factory=list)
     """The key and target of each operator whose trials all failed."""
@@ -71,16 +72,18 @@ class Selection:
 def every_record(registry: Registry, log: Received, staged: TempList) -> Selection:
     """Lints and stages every record of a log in one pass."""
     reader, found, signatures = Reader(), Selection(), checks.Signatures()
+    not_allowed = checks.FindingList()
 
     def staging() -> Iterator[Record]:
         for batch in batches(reader.records(log.chunks())):
             found.records, found.last_line = found.records + len(batch), batch[-1].line
             found.tvm_version = found.tvm_version or batch[0].tvm_version
+            not_allowed.add([*filter(None, map(forbidden, batch))])
             yield from batch
             staged.add(pack(batch, (), registry, signatures))
 
     found.findings = checks.lint_to_store(staging(), registry, reader.findings, signatures)
-    return _with_reading(found, reader)
+    return _with_reading(found, reader, not_allowed.findings())
 
 
 def best_trials(
@@ -91,16 +94,19 @@ def best_trials(
     with TempList() as texts:
         best = _BestTrials(registry, barred, texts)
         for chunks, device in logs:
-            reader = Reader()
+            reader, not_allowed = Reader(), list[Finding]()
             best.bars.clear()
             best.settled = 0 if force else lines_before
             for trial in reader.records(chunks, best.bars):
                 found.tvm_version = found.tvm_version or trial.tvm_version
+                if finding := forbidden(trial):
+                    not_allowed.append(finding)
+                    continue
                 renumbered = (
                     replace(trial, line=trial.line + lines_before) if lines_before else trial
                 )
                 best.consider(renumbered, device)
-            found = _with_reading(found, reader)
+            found = _with_reading(found, reader, not_allowed)
             lines_before += reader.lines
         for batch in batches(best.lines()):
             chosen.add(msgspec.msgpack.encode(batch))
@@ -136,9 +142,10 @@ def with_device(record: Record, device: str | None) -> Record:
     return FORMATS[record.format].retargeted(record, target.edited({"model": device}))
 
 
-def _with_reading(found: Selection, reader: Reader) -> Selection:
+def _with_reading(found: Selection, reader: Reader, not_allowed: list[Finding]) -> Selection:
     format, attachments = reader.format or found.format, {**found.attachments, **reader.attachments}
-    return replace(found, format=format, attachments=attachments, broken=reader.findings)
+    broken = [*reader.findings, *not_allowed]
+    return replace(found, format=format, attachments=attachments, broken=broken)
 
 
 class _BestTrials:

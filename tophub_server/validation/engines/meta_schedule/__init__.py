@@ -10,16 +10,15 @@ from functools import lru_cache
 from typing import Any
 
 import tvm
-from tvm.s_tir.meta_schedule.database import Workload
 
 from tophub_server.compiler import traces
 from tophub_server.core.records.hashed import release_of, renamed_instructions
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import meta_schedule
 from tophub_server.validation.case import Case, refusals_as_verdicts
-from tophub_server.validation.engines.meta_schedule import cpu, gpu
+from tophub_server.validation.engines.meta_schedule import cpu, gpu, workloads
 from tophub_server.validation.engines.meta_schedule.reference import known_answer_of
-from tophub_server.validation.failures import Unsupported
+from tophub_server.validation.failures import RecordFailed, Unsupported
 from tophub_server.validation.known_answers import KnownAnswer
 
 
@@ -29,6 +28,8 @@ def validate(case: Case) -> Verdict:
 
 @refusals_as_verdicts
 def _replay(case: Case) -> Verdict:
+    if finding := meta_schedule.forbidden(case.record):
+        return Verdict.of("forbidden_instruction", "static", finding.message)
     if case.module is None:
         raise Unsupported("unreadable_record", "the record's workload is not at hand")
     writer = case.record.tvm_version or "of an unknown version"
@@ -36,6 +37,10 @@ def _replay(case: Case) -> Verdict:
     is_ours = release_of(writer) == release_of(tvm.__version__)
     try:
         module = _load(case.module)
+    except RecordFailed as mismatch:
+        if writer == tvm.__version__:
+            raise
+        raise Unsupported("other_release", f"{mismatch}; {versions}") from None
     except traces.TVM_ERRORS as error:
         reason = f"its module does not load ({traces.cause(error)}); {versions}"
         raise Unsupported("other_release", reason) from None
@@ -63,7 +68,7 @@ def _replay(case: Case) -> Verdict:
 
 @lru_cache(maxsize=2)
 def _load(workload_line: bytes) -> Any:
-    module = Workload.from_json(json.loads(workload_line)).mod
+    module = workloads.load(json.loads(workload_line))
     if [name.name_hint for name in module.functions] != ["main"]:
         raise Unsupported("no_reference", "its module is not one function named main")
     return module

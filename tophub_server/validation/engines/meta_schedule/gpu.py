@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm.tirx import For, ForKind
 
-from tophub_server.autotvm.cuda.program import lower
+from tophub_server.autotvm.cuda.program import GpuProgram, lower
 from tophub_server.compiler import traces
 from tophub_server.core.targets.gpu_limits import limits_of
 from tophub_server.core.verdicts import Verdict
@@ -20,19 +20,27 @@ from tophub_server.validation.known_answers import KnownAnswer
 
 
 def judge(scheduled: Any, known: KnownAnswer, case: Case) -> Verdict:
+    program = lowered(scheduled)
+    launches = [kernel.launch for kernel in program.kernels]
+    kernels = emulator.check_limits(launches, limits_of(case.target))
+    verdict = emulate(program, scheduled, known)
+    return replace(verdict, metrics=verdict.metrics | kernels)
+
+
+def lowered(scheduled: Any) -> GpuProgram:
     try:
-        program = lower(_serial(scheduled), whole_reductions=True)
+        return lower(_serial(scheduled), whole_reductions=True)
     except traces.TVM_ERRORS as error:
         # It is lowered for one CUDA device, whatever the record's own is.
         reason = f"it cannot be lowered for the emulator: {traces.cause(error)}"
         raise Unsupported("not_emulated", reason) from None
-    launches = [kernel.launch for kernel in program.kernels]
-    kernels = emulator.check_limits(launches, limits_of(case.target))
+
+
+def emulate(program: GpuProgram, scheduled: Any, known: KnownAnswer) -> Verdict:
     try:
-        verdict = emulator.judge(code_of(program), known.inputs, known.blank, known.judge)
+        return emulator.judge(code_of(program), known.inputs, known.blank, known.judge)
     except emulator.NotEmulated as lack:
-        verdict = _run_in_turn(scheduled, known, f"the emulator cannot run it ({lack})")
-    return replace(verdict, metrics=verdict.metrics | kernels)
+        return _run_in_turn(scheduled, known, f"the emulator cannot run it ({lack})")
 
 
 def _run_in_turn(scheduled: Any, known: KnownAnswer, why: str) -> Verdict:
