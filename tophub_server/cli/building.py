@@ -1,5 +1,6 @@
 """The steps of `tophub build`: read, build, check, time, and only then write."""
 
+import ctypes
 import gc
 import itertools
 import tempfile
@@ -74,7 +75,6 @@ def _build(
     _require_free(request, [request.model])
     chain, findings = _sources(request)
     model = frontend.load(request.model, shapes)
-    gc.collect()  # The graph that was read has cycles, and holds a copy of the weights.
     _require_free(request, model.files)
     given = {str(path): inputs.read(path, model) for path in request.inputs}
     check = None
@@ -82,6 +82,7 @@ def _build(
         on_stage("Running the reference")
         check = cleanup.enter_context(closing(_check_of(request.model, model, given)))
 
+    _free_memory()
     built = _built(request.model, model, target, chain.sources, on_stage)
     if not findings:
         findings += _unanswered(built)
@@ -91,6 +92,7 @@ def _build(
     timed = next(inputs.seeded(model)) if timed is None and request.times else timed
     if request.output:
         on_stage("Linking")
+        _free_memory()
         library = _link(
             built, request.output, Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         )
@@ -98,7 +100,7 @@ def _build(
         # What is checked is the file itself. Loading it takes four times its size for a moment.
         built = Built(None, built.plan, replace(built.parts, module=None))
         model.drop_module()
-        gc.collect()
+        _free_memory()
         built = replace(built, executable=tvm.runtime.load_module(str(library)))
 
     report, refusal = BuildReport(built.plan, model.inputs, model.outputs), None
@@ -127,6 +129,12 @@ def _build(
     if request.output and library and not refusal:
         write_whole(request.output, file_chunks(library), mode=0o777)
     return replace(report, findings=findings), refusal
+
+
+def _free_memory() -> None:
+    """Each step leaves copies of the weights: in cycles, and in the C library's heap."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def _require_free(request: BuildRequest, read: Sequence[Path]) -> None:

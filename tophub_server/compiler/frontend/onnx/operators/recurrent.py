@@ -143,9 +143,8 @@ def _steps(
 ) -> tuple[Value, Value]:
     """The output of each step, and the state after the last. Sizes are padded to whole tiles."""
     (steps, batch, _), gates, size = inputs.shape, _GATES[cell.kind], weights.shape[1]
-    rows, columns = min(
-        _TILES, key=lambda tile: (-(-batch // tile[0]) * max(tile[0], 3), -tile[0] * tile[1])
-    )
+    # Each block of rows reads all the weights, which costs about what one more row does.
+    rows, columns = min(_TILES, key=lambda tile: -(-batch // tile[0]) * (tile[0] + 1))
     columns = min(columns, -(-size // _LANES) * _LANES)
     wide, zero = -(-size // columns) * columns, constant(0, inputs.dtype)
 
