@@ -14,6 +14,8 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
+from tophub_server.compiler.analysis.accesses import is_choice
+
 MAX_POINTS = 2**22
 """Past this many values for one index, only the two ends of the longest loops are tried."""
 
@@ -158,7 +160,7 @@ def _expression(node: Any, scope: _Scope) -> Iterator[str]:
 def _choice(node: Any) -> tuple[Any, ...] | None:
     if isinstance(node, tirx.Select):
         return node.condition, node.true_value, node.false_value
-    if isinstance(node, tvm.ir.Call) and node.op.name.endswith(".if_then_else"):
+    if is_choice(node):
         return tuple(node.args)
     return None
 

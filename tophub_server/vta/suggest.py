@@ -10,6 +10,7 @@ from itertools import product
 from operator import truediv
 
 from tophub_server.autotvm.defaults import Suggestion
+from tophub_server.core.integers import divisors
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.targets import Target
 from tophub_server.vta.faults import Violation
@@ -48,12 +49,12 @@ def _cheapest(
     layer: VtaLayer, hardware: VtaHardware, threads: tuple[tuple[int, int], ...]
 ) -> TilePlan | None:
     # `tile_b` and `tile_ci` hardly change the bytes, so they grow once the rest is chosen.
-    depths = _factors(layer.inputs, hardware.wgt_depth)
+    depths = divisors(layer.inputs, hardware.wgt_depth)
     plans = sorted(_candidates(layer, hardware, threads, depths), key=_cost)
     best = next(filter(_is_legal, plans), None)
     if best is None:
         return None
-    batches = [1] if layer.conv else _factors(layer.images, hardware.acc_depth)
+    batches = [1] if layer.conv else divisors(layer.images, hardware.acc_depth)
     grown = (
         TilePlan(layer, best.tiling._replace(tile_b=b, tile_ci=ci), hardware)
         for b, ci in product(*_thinned(batches, depths))
@@ -74,7 +75,7 @@ def _candidates(
         heights, widths, blocks = _thinned(
             [h for h in _sides(layer.rows, h_nthread, hardware) if h >= shortest_tile(layer)],
             _sides(layer.columns, 1, hardware),
-            _factors(layer.outputs // oc_nthread, hardware.wgt_depth),
+            divisors(layer.outputs // oc_nthread, hardware.wgt_depth),
         )
         for h, w, ci in product(heights, widths, shallow):
             for co in blocks:
@@ -87,12 +88,8 @@ def _candidates(
 
 def _sides(axis: Axis, threads: int, hardware: VtaHardware) -> list[int]:
     """Tile heights or widths. No load can take a window that is shorter than its padding."""
-    factors = _factors(axis.out // threads, hardware.acc_depth)
+    factors = divisors(axis.out // threads, hardware.acc_depth)
     return [factor for factor in factors if axis.window(factor) >= axis.padding]
-
-
-def _factors(extent: int, limit: int) -> list[int]:
-    return [factor for factor in range(1, min(extent, limit) + 1) if extent % factor == 0]
 
 
 def _thinned(*axes: list[int]) -> list[list[int]]:

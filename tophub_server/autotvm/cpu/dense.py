@@ -84,7 +84,7 @@ def _schedule_packed(schedule: Any, config: Config) -> None:
     else:
         unrolled = [step, row]
     schedule.reorder(x_task, y_task, y_tile, x_tile, steps, *unrolled, lane)
-    knobs.accumulate_at(schedule, "output", x_tile)
+    knobs.accumulate_at(schedule, x_tile)
     schedule.parallel(schedule.fuse(x_task, y_task))
     for loop in unrolled:
         schedule.unroll(loop)

@@ -22,6 +22,14 @@ def whole_tile(config: Config, name: str, extent: int, parts: int = 2) -> int:
     return size
 
 
+def rows(config: Config) -> int:
+    """The rows of a tile of x86's 1×1 convolution, which are a number and no split."""
+    height = config["tile_oh"]
+    if type(height) is not int or height < 1:
+        raise UnusableConfig(f"tile_oh must be a number of rows, not {height}")
+    return height
+
+
 def reorder(schedule: Any, config: Config, name: str, loops: Sequence[Any]) -> list[Any]:
     order = config[name]
     if not (
@@ -61,8 +69,8 @@ def annotate(
             schedule.vectorize(loop)
 
 
-def accumulate_at(schedule: Any, block: str, loop: Any) -> None:
+def accumulate_at(schedule: Any, loop: Any) -> None:
     """Sum in a buffer that lives for one turn of `loop`, and write it back in vectors."""
-    write_back = schedule.cache_write(block, 0, "global")
+    write_back = schedule.cache_write("output", 0, "global")
     schedule.reverse_compute_at(write_back, loop, preserve_unit_loops=True)
     schedule.vectorize(schedule.get_loops(write_back)[-1])

@@ -10,7 +10,7 @@ from tophub_server.autotvm import convolution as stages
 from tophub_server.autotvm.cpu import knobs
 from tophub_server.autotvm.cpu.rendering import Array, Rendering, Unimplemented, new_schedule
 from tophub_server.core.operators.conv import Convolution
-from tophub_server.core.records import Config, UnusableConfig
+from tophub_server.core.records import Config
 
 
 def convolution(conv: Convolution, config: Config) -> Rendering:
@@ -101,7 +101,7 @@ def _schedule_rows(schedule: Any, config: Config, reductions: list[Any], unrolle
     n, f, h, w, lane = schedule.get_loops("output")[:5]
     columns, column = schedule.split(w, [None, knobs.tile(config, "tile_ow")])
     schedule.reorder(columns, *reductions, column, lane)
-    knobs.accumulate_at(schedule, "output", columns)
+    knobs.accumulate_at(schedule, columns)
     schedule.parallel(schedule.fuse(n, f, h))
     if unrolled is not None:
         schedule.unroll(unrolled)
@@ -112,14 +112,11 @@ def _schedule_rows(schedule: Any, config: Config, reductions: list[Any], unrolle
 
 def _schedule_pointwise(schedule: Any, config: Config) -> None:
     """Schedule a 1×1 convolution in tiles of `tile_oh` rows, which are written back whole."""
-    height = config["tile_oh"]
-    if type(height) is not int or height < 1:
-        raise UnusableConfig(f"tile_oh must be a number of rows, not {height}")
     n, f, h, w, lane, *reductions = schedule.get_loops("output")
-    rows, row = schedule.split(h, [None, height])
+    rows, row = schedule.split(h, [None, knobs.rows(config)])
     columns, column = schedule.split(w, [None, knobs.tile(config, "tile_ow")])
     schedule.reorder(rows, columns, *reductions, row, column, lane)
-    knobs.accumulate_at(schedule, "output", rows)
+    knobs.accumulate_at(schedule, rows)
     schedule.parallel(schedule.fuse(n, f, rows))
     schedule.unroll(row)
     schedule.unroll(column)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tvm import s_tir, te
 
 from tophub_server.core.operators.family import Operator
-from tophub_server.core.operators.signatures import Tensor
 
 Array = NDArray[Any]
 
@@ -39,11 +38,6 @@ class Rendering:
     unpack_output: Callable[[Array], Array] = _unchanged
     rounding: float = 1.0
     """How much more this algorithm rounds than a direct sum."""
-
-    @property
-    def output(self) -> Tensor:
-        buffer = self.function.params[-1]
-        return Tensor(tuple(map(int, buffer.shape)), self.operator.out_dtype)
 
 
 def new_schedule(data: Any, weights: Any, output: Any) -> Any:

@@ -7,7 +7,7 @@ from tophub_server.autotvm.cuda import tiling
 from tophub_server.core.records import Config
 
 
-def schedule(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
+def schedule(sch: Schedule, block: SBlockRV, config: Config) -> None:
     """Apply a config to the depthwise convolution's loops."""
     n, f, y, x, *_ = sch.get_loops(block)
     blocks, virtual, threads, inner = tiling.tile(sch, config, tile_f=f, tile_y=y, tile_x=x)
@@ -15,7 +15,7 @@ def schedule(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
     grid = [sch.fuse(n, blocks[0]), *blocks[1:]]
     tiling.bind_all(sch, grid, virtual, threads)
 
-    write_back = tiling.accumulate_locally(sch, block, threads[-1])
+    tiling.accumulate_locally(sch, block, threads[-1])
     for operand in (0, 1):
         shared = sch.cache_read(block, operand, "shared")
         tiling.stage(sch, block, operand, "local", threads[-1])
@@ -23,4 +23,3 @@ def schedule(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
         tiling.inline_producers(sch, shared)
         tiling.fetch_in_turns(sch, tiling.own_loops(sch, shared), threads)
     tiling.unroll(sch, grid[0], config)
-    return write_back

@@ -7,12 +7,8 @@ from tophub_server.autotvm.cuda import tiling
 from tophub_server.core.records import Config
 
 
-def schedule(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
-    """Schedule a block with the loops n, f, y, x, rc, ry, rx that reads data, then weights.
-
-    Its producers are inlined. Returns the block that writes the result, into which a caller may
-    inline an epilogue.
-    """
+def schedule(sch: Schedule, block: SBlockRV, config: Config) -> None:
+    """Schedule a block with the loops n, f, y, x, rc, ry, rx that reads data, then weights."""
     n, f, y, x, *sums = sch.get_loops(block)
     blocks, virtual, threads, inner = tiling.tile(sch, config, tile_f=f, tile_y=y, tile_x=x)
     steps = [
@@ -24,11 +20,10 @@ def schedule(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
     grid = [sch.fuse(n, blocks[0]), *blocks[1:]]
     tiling.bind_all(sch, grid, virtual, threads)
 
-    write_back = tiling.accumulate_locally(sch, block, threads[-1])
+    tiling.accumulate_locally(sch, block, threads[-1])
     for operand in (0, 1):
         copy = tiling.stage(sch, block, operand, "shared", outer_sums[-1])
         tiling.inline_producers(sch, copy)
         tiling.fetch_in_runs(sch, tiling.own_loops(sch, copy), threads)
     tiling.unroll(sch, grid[0], config)
     sch.decompose_reduction(block, outer_sums[0])
-    return write_back

@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
+from tophub_server.compiler.analysis.product import tensor_of
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.core.targets.launches import Extents, Launch
 
@@ -75,10 +76,6 @@ def nodes(root: Any, *kinds: type) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kinds, found.append), order="pre")
     return found
-
-
-def tensor_of(buffer: Any) -> Tensor:
-    return Tensor(tuple(int(extent) for extent in buffer.shape), str(buffer.dtype))
 
 
 def launch_of(function: Any) -> Launch:

@@ -47,11 +47,9 @@ def _bind(sch: Schedule, kind: str, loops: Sequence[LoopRV]) -> None:
         sch.bind(loop, f"{kind}.{axis}")
 
 
-def accumulate_locally(sch: Schedule, block: SBlockRV, at: LoopRV) -> SBlockRV:
-    """Keep each thread's sums in registers. Returns the block that writes them out."""
-    write_back = sch.cache_write(block, 0, "local")
-    sch.reverse_compute_at(write_back, at, preserve_unit_loops=True)
-    return write_back
+def accumulate_locally(sch: Schedule, block: SBlockRV, at: LoopRV) -> None:
+    """Keep each thread's sums in registers, and write them out after one iteration of `at`."""
+    sch.reverse_compute_at(sch.cache_write(block, 0, "local"), at, preserve_unit_loops=True)
 
 
 def stage(sch: Schedule, block: SBlockRV, operand: int, scope: str, at: LoopRV) -> SBlockRV:

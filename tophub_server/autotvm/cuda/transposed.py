@@ -12,7 +12,7 @@ from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, UnusableConfig
 
 
-def schedule_2d(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
+def schedule_2d(sch: Schedule, block: SBlockRV, config: Config) -> None:
     """Apply a config in two dimensions. Shared memory is refilled for every tap of the kernel."""
     if config["fuse_yx"]:
         raise UnusableConfig("with fuse_yx set, TVM's template fuses two loops twice, and fails")
@@ -27,14 +27,13 @@ def schedule_2d(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
     threads = [sch.fuse(*threads[:2]), *threads[2:]]
     tiling.bind_all(sch, grid, virtual, threads)
 
-    write_back = tiling.accumulate_locally(sch, block, threads[-1])
+    tiling.accumulate_locally(sch, block, threads[-1])
     for operand in (0, 1):
         copy = tiling.stage(sch, block, operand, "shared", taps[-1])
         tiling.inline_producers(sch, copy)
         tiling.fetch_in_runs(sch, tiling.own_loops(sch, copy)[1:], threads)
     tiling.unroll(sch, grid[0], config)
     sch.decompose_reduction(block, outer_sums[0])
-    return write_back
 
 
 def build_1d(conv: Convolution, config: Config) -> Schedule:
@@ -60,7 +59,7 @@ def build_1d(conv: Convolution, config: Config) -> Schedule:
     return sch
 
 
-def schedule_1d(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
+def schedule_1d(sch: Schedule, block: SBlockRV, config: Config) -> None:
     """Apply a config to the loops n, f, x, rc and rx. No shared memory is used."""
     n, f, x, channel, tap = sch.get_loops(block)
     tiling.inline_producers(sch, block)
@@ -70,7 +69,6 @@ def schedule_1d(sch: Schedule, block: SBlockRV, config: Config) -> SBlockRV:
     # The template binds only x, so the thread factors of n and f are plain loops.
     tiling.bind_all(sch, grid, virtual, threads[-1:])
 
-    write_back = tiling.accumulate_locally(sch, block, threads[-1])
+    tiling.accumulate_locally(sch, block, threads[-1])
     tiling.unroll(sch, grid[0], config)
     sch.decompose_reduction(block, outer_sums[0])
-    return write_back

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tophub_server.autotvm.defaults import Suggestion, nearest_config, registers, with_known_batch
+from tophub_server.core.integers import divisors
 from tophub_server.core.operators import FAMILIES
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.signatures import Signature, Tensor
@@ -51,15 +52,11 @@ class _Fitting:
             wanted = self.donor.inner_factors(name, parts)[-1]
         except UnusableConfig:
             wanted = default
-        sizes = registers.divisors(extent, limit)
+        sizes = divisors(extent, limit)
         return min(sizes, key=lambda size: (abs(math.log(size) - math.log(wanted)), -size))
 
     def lanes(self, name: str, extent: int) -> int:
         return self.tile(name, extent, max(8, self.cpu.lanes()), 4 * self.cpu.lanes())
-
-    def positions(self, lanes: int) -> int:
-        """How many outputs of `lanes` channels can stay in registers, beside their operands."""
-        return registers.room_for_positions(self.cpu, lanes)
 
     def choice(self, name: str, allowed: Sequence[Any]) -> Any:
         """The donor's value if it is allowed, or else the first that is."""
@@ -208,7 +205,7 @@ def _blocked_depthwise(fitting: _Fitting) -> list[Knob]:
 
 def _output_tile(fitting: _Fitting, lanes: int, rows_knob: str, columns_knob: str) -> list[Knob]:
     height, width = fitting.conv.output_size
-    room = fitting.positions(lanes)
+    room = registers.room_for_positions(fitting.cpu, lanes)
     columns = fitting.tile(columns_knob, width, room, room)
     rows = fitting.tile(rows_knob, height, room // columns, room // columns)
     return [_split(rows_knob, height, rows), _split(columns_knob, width, columns)]
@@ -259,7 +256,9 @@ def _winograd(fitting: _Fitting) -> list[Knob]:
         raise _NoLegalConfig("Winograd's transforms hold fractions, so it cannot sum integers")
     filters, channels = conv.kernel.shape[:2]
     tiles = conv.data.shape[0] * math.prod(-(-size // _WINOGRAD_TILE) for size in conv.output_size)
-    at_once = fitting.tile("tile_p", tiles, 4, min(MAX_UNROLL, fitting.positions(lanes)))
+    at_once = fitting.tile(
+        "tile_p", tiles, 4, min(MAX_UNROLL, registers.room_for_positions(fitting.cpu, lanes))
+    )
     depth = fitting.tile("tile_c", channels, 1, MAX_UNROLL)
     marks = _limited(
         fitting.marks("ann_reduce", ("unroll",)) + fitting.marks("ann_spatial", ("vec", "unroll")),
@@ -277,7 +276,7 @@ def _winograd(fitting: _Fitting) -> list[Knob]:
 def _dense(fitting: _Fitting) -> list[Knob]:
     (height, depth), (width, _) = fitting.asked["data"][1], fitting.asked["weight"][1]
     lanes = fitting.lanes("tile_k", depth)
-    room = fitting.positions(lanes)
+    room = registers.room_for_positions(fitting.cpu, lanes)
     rows = fitting.tile("tile_y", height, 2, room)
     columns = fitting.tile("tile_x", width, 4, room // rows)
     return [
@@ -296,9 +295,11 @@ def _packed_dense(fitting: _Fitting) -> list[Knob]:
     lanes, rows = registers.best_tile(
         fitting.cpu, width, height, packed or (wanted if is_usable else None)
     )
-    rows = fitting.tile("tile_y", height, rows, fitting.positions(lanes), parts=3)
+    rows = fitting.tile(
+        "tile_y", height, rows, registers.room_for_positions(fitting.cpu, lanes), parts=3
+    )
     # Tiles that follow each other down the rows find their weights in the cache.
-    run = max(registers.divisors(height // rows, 8))
+    run = max(divisors(height // rows, 8))
     steps = fitting.tile("tile_k", depth, 1, MAX_UNROLLED_STATEMENTS // rows)
     return [
         Knob("tile_y", "sp", (height // rows // run, run, rows)),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from tophub_server.autotvm.defaults import Suggestion, nearest_config, with_known_batch
+from tophub_server.core.integers import divisors
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.signatures import Signature, Tensor
 from tophub_server.core.records import Config, Knob, UnusableConfig
@@ -214,8 +215,7 @@ def _split(name: str, length: int, within: int, parts: int, donor: Config) -> _S
         wanted = tuple(min(size, _LARGEST_FACTOR) for size in donor.inner_factors(name, parts))
     except UnusableConfig:
         wanted = (1, 1, 1, *_USUAL.get(name, ()))[1 - parts :]
-    sizes = (size for size in range(1, min(within, _LARGEST_FACTOR) + 1) if within % size == 0)
-    return _Split(length, tuple(sizes), wanted)
+    return _Split(length, tuple(divisors(within, _LARGEST_FACTOR)), wanted)
 
 
 def _choices(template: str, target: Target, donor: Config) -> tuple[Knob, ...]:

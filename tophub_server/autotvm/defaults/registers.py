@@ -7,6 +7,7 @@ position, and adds their products to the sums.
 
 from typing import NamedTuple
 
+from tophub_server.core.integers import divisors
 from tophub_server.core.targets.processors import Processor
 
 SUMS_IN_FLIGHT = 8
@@ -60,7 +61,3 @@ def best_tile(cpu: Processor, channels: int, positions: int, block: int | None =
         return round(unusual * time_per_sum(cpu, tile), 9), tile.channels * tile.positions
 
     return min(tiles, key=rank)
-
-
-def divisors(extent: int, limit: int) -> list[int]:
-    return [size for size in range(1, max(1, limit) + 1) if extent % size == 0]

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from tophub_server.autotvm.cpu import knobs
 from tophub_server.autotvm.port import fusion
 from tophub_server.compiler.analysis.accesses import Operand
+from tophub_server.compiler.analysis.blocks import Block
 from tophub_server.compiler.analysis.convolution import Recognised
-from tophub_server.core.records import Config, UnusableConfig
+from tophub_server.core.records import Config
 
 
 class _Tile(NamedTuple):
@@ -36,9 +37,7 @@ class _Loops(NamedTuple):
 def nchwc(schedule: Any, found: Recognised, config: Config) -> None:
     conv = found.conv
     is_pointwise = conv.kernel_size == (1, 1)
-    rows = config["tile_oh"] if is_pointwise else 1
-    if type(rows) is not int or rows < 1:
-        raise UnusableConfig(f"tile_oh must be a number of rows, not {rows}")
+    rows = knobs.rows(config) if is_pointwise else 1
     in_block = knobs.whole_tile(config, "tile_ic", conv.data.shape[1])
     tile = _Tile(rows, knobs.tile(config, "tile_ow"), _lanes(found, config, "tile_oc"), in_block)
     loops = _tile(schedule, found, tile)
@@ -106,8 +105,10 @@ def _tile(schedule: Any, found: Recognised, tile: _Tile) -> _Loops:
 
 def _copy(schedule: Any, block: Any, operand: Operand) -> Any:
     """One block that does the work of all an operand's stages."""
-    copy = schedule.cache_read(block, fusion.read_index(schedule, block, operand), "global")
-    fusion.inline_stages(schedule, operand)
+    read = Block.of(schedule, block).read_index(operand.load.source)
+    copy = schedule.cache_read(block, read, "global")
+    for stage in reversed(operand.stages):
+        schedule.compute_inline(schedule.get_sblock(str(stage.block.name_hint)))
     return copy
 
 

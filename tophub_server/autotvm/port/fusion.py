@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tophub_server.compiler.analysis.accesses import Operand
+from tophub_server.compiler.analysis.blocks import Block
 from tophub_server.compiler.analysis.convolution import Recognised
 
 
@@ -24,24 +24,10 @@ def flatten(schedule: Any, found: Recognised) -> tuple[Any, Any | None]:
     outputs = schedule.get_output_blocks(root)
     if len(outputs) != 1:
         raise NotPortable("the fused function has more than one output")
-    output = _name(schedule, outputs[0])
+    output = Block.of(schedule, outputs[0]).name
     stages = (*found.data.stages, *found.kernel.stages)
     kept = {found.block, output, *(str(stage.block.name_hint) for stage in stages)}
     for child in schedule.get_child_blocks(root):
-        if _name(schedule, child) not in kept:
+        if Block.of(schedule, child).name not in kept:
             schedule.compute_inline(child)
     return block, None if output == found.block else outputs[0]
-
-
-def read_index(schedule: Any, block: Any, operand: Operand) -> int:
-    reads = schedule.get(block).reads
-    return next(i for i, region in enumerate(reads) if region.source.same_as(operand.load.source))
-
-
-def inline_stages(schedule: Any, operand: Operand) -> None:
-    for stage in reversed(operand.stages):
-        schedule.compute_inline(schedule.get_sblock(str(stage.block.name_hint)))
-
-
-def _name(schedule: Any, block: Any) -> str:
-    return str(schedule.get(block).name_hint)

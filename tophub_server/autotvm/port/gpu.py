@@ -10,14 +10,16 @@ from tophub_server.compiler.analysis.convolution import Recognised
 from tophub_server.core.records import Config
 
 
-def apply(
-    template: Callable[[Any, Any, Config], Any], schedule: Any, found: Recognised, config: Config
-) -> None:
+def fused(template: Callable[[Any, Any, Config], None]) -> Callable[..., None]:
     """Schedule the sum by `template`, and do the epilogue as each thread writes its results."""
-    block, epilogue = fusion.flatten(schedule, found)
-    template(schedule, block, config)
-    if epilogue is not None:
-        schedule.reverse_compute_inline(epilogue)
+
+    def apply(schedule: Any, found: Recognised, config: Config) -> None:
+        block, epilogue = fusion.flatten(schedule, found)
+        template(schedule, block, config)
+        if epilogue is not None:
+            schedule.reverse_compute_inline(epilogue)
+
+    return apply
 
 
 def check_launch(module: Any, target: Any) -> None:

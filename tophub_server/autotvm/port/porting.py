@@ -33,7 +33,7 @@ Find = Callable[[Sequence[Key]], Sequence[Stored | None]]
 """The record for each key on the target, if there is one."""
 
 
-Offer = tuple[templates.Template, Stored]
+Offer = tuple[templates.Port, Stored]
 
 
 @dataclass

@@ -12,23 +12,23 @@ from tophub_server.autotvm.cuda import depthwise, direct, transposed
 from tophub_server.autotvm.port import cpu, gpu
 from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.compiler.analysis.convolution import Recognised, spellings
-from tophub_server.compiler.analysis.product import tensor_key
 from tophub_server.compiler.traces import TVM_ERRORS, cause
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, UnusableConfig
 from tophub_server.core.records.keys import Key
+from tophub_server.core.registry import BUILTIN
+from tophub_server.core.targets import launches
 
 
 @dataclass(frozen=True)
-class Template:
+class Port:
     name: str
     target_key: str
     """A target with this key is offered the template."""
     covers: Callable[[Convolution], bool]
-    arguments: Callable[[Convolution], Key]
-    """Those of its key, as TVM 0.19 spells them."""
     schedule: Callable[[Any, Recognised, Config], None] | None = None
     """None for a template that is looked up only to say that it cannot port."""
+    tuned_as: Callable[[Convolution], Convolution] = lambda conv: conv
 
 
 def _is_direct(conv: Convolution) -> bool:
@@ -44,69 +44,32 @@ def _is_transposed(conv: Convolution, rank: int = 2) -> bool:
     return conv.rank == rank and conv.groups == 1 and conv.transposed
 
 
-def _common(conv: Convolution) -> Key:
-    return tensor_key(conv.data), tensor_key(conv.kernel), conv.strides, conv.padding
-
-
-def _plain(conv: Convolution) -> Key:
-    return (*_common(conv), conv.dilation, conv.out_dtype)
-
-
-def _with_layouts(conv: Convolution) -> Key:
-    return (*_common(conv), conv.dilation, "NCHW", "NCHW", conv.out_dtype)
-
-
-def _transposed(conv: Convolution) -> Key:
-    return (*_common(conv), conv.out_dtype, conv.output_padding)
-
-
-def _transposed_with_groups(conv: Convolution) -> Key:
-    return (*_transposed(conv), conv.groups)
-
-
-def _spread_out(conv: Convolution) -> Key:
+def _spread_out(conv: Convolution) -> Convolution:
     """x86 tunes a transposed convolution as a plain one over the spread and padded input."""
     inputs, filters, *size = conv.kernel.shape
     plain = conv.with_shapes((conv.batch, inputs, *padded_size(conv)), (filters, inputs, *size))
-    return _with_layouts(replace(plain, strides=(1, 1), padding=(0, 0, 0, 0)))
-
-
-def _on_gpu(schedule: Any) -> Callable[[Any, Recognised, Config], None]:
-    return partial(gpu.apply, schedule)
+    return replace(plain, strides=(1, 1), padding=(0, 0, 0, 0), output_padding=(0, 0))
 
 
 # In order of preference: an Arm target has the key `cpu` as well.
 TEMPLATES = (
-    Template("conv2d_nchw_spatial_pack.arm_cpu", "arm_cpu", _is_direct, _plain, cpu.spatial_pack),
-    Template("depthwise_conv2d_nchw.arm_cpu", "arm_cpu", _is_depthwise, _plain, cpu.depthwise_arm),
-    Template(
-        "conv2d_transpose_nchw.arm_cpu", "arm_cpu", _is_transposed, _transposed, cpu.spatial_pack
-    ),
-    Template("conv2d_nchw_winograd.arm_cpu", "arm_cpu", _is_direct, _plain),
-    Template("conv2d_NCHWc.x86", "cpu", _is_direct, _with_layouts, cpu.nchwc),
-    Template("conv2d_NCHWc.x86", "cpu", _is_transposed, _spread_out, cpu.nchwc),
-    Template(
-        "depthwise_conv2d_NCHWc.x86", "cpu", _is_depthwise, _with_layouts, cpu.depthwise_nchwc
-    ),
-    Template("conv2d_nchw.cuda", "gpu", _is_direct, _plain, _on_gpu(direct.schedule)),
-    Template(
-        "depthwise_conv2d_nchw.cuda", "gpu", _is_depthwise, _plain, _on_gpu(depthwise.schedule)
-    ),
-    Template(
-        "conv2d_transpose_nchw.cuda",
-        "gpu",
-        _is_transposed,
-        _transposed_with_groups,
-        _on_gpu(transposed.schedule_2d),
-    ),
-    Template(
-        "conv1d_transpose_nchw.cuda",
+    Port("conv2d_nchw_spatial_pack.arm_cpu", "arm_cpu", _is_direct, cpu.spatial_pack),
+    Port("depthwise_conv2d_nchw.arm_cpu", "arm_cpu", _is_depthwise, cpu.depthwise_arm),
+    Port("conv2d_transpose_nchw.arm_cpu", "arm_cpu", _is_transposed, cpu.spatial_pack),
+    Port("conv2d_nchw_winograd.arm_cpu", "arm_cpu", _is_direct),
+    Port("conv2d_NCHWc.x86", "cpu", _is_direct, cpu.nchwc),
+    Port("conv2d_NCHWc.x86", "cpu", _is_transposed, cpu.nchwc, _spread_out),
+    Port("depthwise_conv2d_NCHWc.x86", "cpu", _is_depthwise, cpu.depthwise_nchwc),
+    Port(launches.DIRECT, "gpu", _is_direct, gpu.fused(direct.schedule)),
+    Port(launches.DEPTHWISE, "gpu", _is_depthwise, gpu.fused(depthwise.schedule)),
+    Port(launches.TRANSPOSED_2D, "gpu", _is_transposed, gpu.fused(transposed.schedule_2d)),
+    Port(
+        launches.TRANSPOSED_1D,
         "gpu",
         partial(_is_transposed, rank=1),
-        _transposed,
-        _on_gpu(transposed.schedule_1d),
+        gpu.fused(transposed.schedule_1d),
     ),
-    Template("conv2d_nchw_winograd.cuda", "gpu", _is_direct, _plain),
+    Port(launches.WINOGRAD, "gpu", _is_direct),
 )
 PORTABLE = frozenset(template.name for template in TEMPLATES if template.schedule)
 
@@ -141,17 +104,17 @@ def obstacle(template: str) -> str:
     return next(reasons, "its schedule has not been written for today's TVM")
 
 
-def candidates(found: Recognised, target_keys: Sequence[str]) -> Iterator[tuple[Template, Key]]:
+def candidates(found: Recognised, target_keys: Sequence[str]) -> Iterator[tuple[Port, Key]]:
     """The keys under which AutoTVM may have tuned this convolution, the preferred first."""
     if not found.is_plain_layout:
         return
     for template in TEMPLATES:
         if template.target_key in target_keys and template.covers(found.conv):
-            for arguments in dict.fromkeys(map(template.arguments, spellings(found.conv))):
-                yield template, (template.name, *arguments)
+            for conv in dict.fromkeys(map(template.tuned_as, spellings(found.conv))):
+                yield template, BUILTIN.key(template.name, conv.arguments)
 
 
-def port(module: Any, found: Recognised, template: Template, config: Config, target: Any) -> Any:
+def port(module: Any, found: Recognised, template: Port, config: Config, target: Any) -> Any:
     """A traced schedule of `module`, the function in which `found` was recognised."""
     if template.schedule is None:
         raise NotPortable(obstacle(template.name))

@@ -101,14 +101,14 @@ def _stage_writing(buffer: Any, blocks: list[Any]) -> Stage | None:
         if kind(store) != "BufferStore" or not store.buffer.same_as(buffer):
             continue
         value, condition = store.value, None
-        if _is_choice(value) and is_zero(value.args[2]):
+        if is_choice(value) and is_zero(value.args[2]):
             condition, value = value.args[0], value.args[1]
         if kind(value) == "TensorLoad" and all(kind(index) == "Var" for index in store.indices):
             return Stage(block, value, condition)
     return None
 
 
-def _is_choice(value: Any) -> bool:
+def is_choice(value: Any) -> bool:
     return kind(value) == "Call" and getattr(value.op, "name", "").endswith("if_then_else")
 
 

@@ -11,6 +11,8 @@ import tvm
 import tvm_ffi
 
 from tophub_server.compiler import traces
+from tophub_server.compiler.analysis.accesses import is_choice
+from tophub_server.core.integers import divisors
 
 _REUSE_WORTH_A_BUFFER = 2
 
@@ -74,8 +76,7 @@ class Block:
     @property
     def conditions(self) -> list[Any]:
         """The tests by which it chooses what to read, as padding and concatenation do."""
-        calls = find(self.node.body, tvm.ir.Call)
-        return [c.args[0] for c in calls if getattr(c.op, "name", "").endswith("if_then_else")]
+        return [call.args[0] for call in find(self.node.body, tvm.ir.Call) if is_choice(call)]
 
     @cached_property
     def factors(self) -> tuple[Any, Any] | None:
@@ -199,13 +200,8 @@ def _is_worth_a_buffer(block: Block, consumers: Iterable[Block]) -> bool:
     return sum(consumer.size for consumer in consumers) >= _REUSE_WORTH_A_BUFFER * block.size
 
 
-def divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
-
-
 def largest_divisor(number: int, at_most: int) -> int:
-    return max(d for d in divisors(number) if d <= max(1, at_most))
+    return divisors(number, at_most)[-1]
 
 
 def ceil_div(number: int, divisor: int) -> int:

@@ -4,27 +4,21 @@ import math
 
 from tophub_server.compiler.analysis.accesses import Unrecognised
 from tophub_server.compiler.analysis.convolution import Recognised
-from tophub_server.compiler.analysis.product import Product, tensor_key, tensor_of
+from tophub_server.compiler.analysis.product import Product, tensor_of
 from tophub_server.core.operators.conv import Conv
 from tophub_server.core.operators.conv_transpose import ConvTranspose
 from tophub_server.core.operators.matmul import BatchMatmul, Dense
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.core.records.keys import Key
+from tophub_server.core.registry import BUILTIN
 
 
 def of_convolution(found: Recognised) -> Key:
-    conv = found.conv
-    tensors = (tensor_key(tensor_of(operand.source)) for operand in (found.data, found.kernel))
-    family, own = (ConvTranspose, conv.output_padding) if conv.transposed else (Conv, conv.dilation)
-    window = (conv.strides, conv.padding, own)
-    return (
-        f"{family.name}.meta_schedule",
-        *tensors,
-        *window,
-        conv.groups,
-        found.layout,
-        conv.out_dtype,
-    )
+    """The operands are described as the function takes them, in their own order of axes."""
+    family = ConvTranspose if found.conv.transposed else Conv
+    data, kernel = (tensor_of(each.source).as_argument() for each in (found.data, found.kernel))
+    own = {"data": data, "kernel": kernel, "layout": found.layout}
+    return BUILTIN.key(f"{family.name}.meta_schedule", found.conv.arguments | own)
 
 
 def of_matrix_product(product: Product) -> Key | None:
@@ -49,7 +43,7 @@ def of_matrix_product(product: Product) -> Key | None:
     else:
         return None
     flags = int(transpose_a), int(transpose_b)
-    return (f"{family}.meta_schedule", *map(tensor_key, tensors), product.out_dtype, *flags)
+    return (f"{family}.meta_schedule", *map(Tensor.as_argument, tensors), product.out_dtype, *flags)
 
 
 def _merged(tensor: Tensor, rank: int) -> Tensor:

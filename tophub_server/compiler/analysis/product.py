@@ -8,7 +8,6 @@ import tvm
 from tophub_server.compiler.analysis.accesses import Operand, Unrecognised, is_zero, kind, only
 from tophub_server.compiler.analysis.blocks import Block, find
 from tophub_server.core.operators.signatures import Tensor
-from tophub_server.core.records.keys import Key
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,3 @@ def static(extent: Any) -> int:
 def tensor_of(buffer: Any, order: list[int] | None = None) -> Tensor:
     shape = tuple(static(extent) for extent in buffer.shape)
     return Tensor(tuple(shape[axis] for axis in order) if order else shape, str(buffer.dtype))
-
-
-def tensor_key(tensor: Tensor) -> Key:
-    return ("TENSOR", tensor.shape, tensor.dtype)

@@ -17,6 +17,7 @@ from tophub_server.compiler.analysis.convolution import Recognised
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.rules.space import Config, Knob, Space, Unfit
 from tophub_server.core import records
+from tophub_server.core.integers import divisors
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_asked_target
@@ -73,7 +74,7 @@ class TemplateSpace(Space):
         module: Any,
         target: Any,
         found: Recognised,
-        template: templates.Template,
+        template: templates.Port,
         signature: Signature,
     ) -> None:
         super().__init__(module)
@@ -88,9 +89,7 @@ class TemplateSpace(Space):
     def choices(self) -> Mapping[str, list[Knob]]:
         choices: dict[str, list[Knob]] = {_UNROLL: [0, 512, 1500]}
         for name, factors in _splits(self._usual).items():
-            sizes = [
-                size for size in blocks.divisors(math.prod(factors)) if size <= _LARGEST_FACTOR
-            ]
+            sizes = divisors(math.prod(factors), _LARGEST_FACTOR)
             choices |= {f"{name}.{part}": [*sizes] for part in range(len(factors) - 1)}
         return choices
 
@@ -133,12 +132,6 @@ class DlightSpace(Space):
         super().__init__(module)
         self.rule, self._name, self._target = f"dlight {name}", name, target
 
-    def pick(self) -> Config:
-        return Config.of(self.rule, {})
-
-    def choices(self) -> Mapping[str, list[Knob]]:
-        return {}
-
     def _schedule(self, schedule: Any, config: Config) -> None:
         try:
             with self._target:
@@ -158,12 +151,6 @@ class CellSpace(Space):
     """A kernel for each block that is left after inlining, with a thread for each cell."""
 
     rule = "thread per cell"
-
-    def pick(self) -> Config:
-        return Config.of(self.rule, {})
-
-    def choices(self) -> Mapping[str, list[Knob]]:
-        return {}
 
     def _schedule(self, schedule: Any, config: Config) -> None:
         for block in blocks.inline_cheap(schedule):

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,13 +53,13 @@ class Space(ABC):
     def __init__(self, module: Any) -> None:
         self.module = module
 
-    @abstractmethod
     def pick(self) -> Config:
-        """The config that the rule expects to be fastest."""
+        """The config that the rule expects to be fastest. A rule need have no knobs."""
+        return Config.of(self.rule, {})
 
-    @abstractmethod
     def choices(self) -> Mapping[str, list[Knob]]:
         """For each knob, the values that are worth a trial."""
+        return {}
 
     @abstractmethod
     def _schedule(self, schedule: Any, config: Config) -> None: ...
@@ -76,16 +76,6 @@ class Space(ABC):
             for value in values
         )
         return [other for other in changed if other != config and self.is_sensible(other)]
-
-    def configs(self) -> Iterator[Config]:
-        """The whole space: the pick, then the others by how many knobs they change."""
-        queue = [self.pick()]
-        seen = set(queue)
-        for config in queue:
-            yield config
-            fresh = [other for other in self.neighbours(config) if other not in seen]
-            seen.update(fresh)
-            queue += fresh
 
     def apply(self, config: Config) -> Any:
         """The traced schedule of a config, which may come from a function of another shape."""

@@ -98,6 +98,13 @@ class Convolution:
         )
 
     @property
+    def arguments(self) -> Fields:
+        """All that a key can say of it, by the names of the fields."""
+        plain = {name: getattr(self, name) for name in (*SHARED_DEFAULTS, *PER_AXIS)}
+        tensors = {"data": self.data.as_argument(), "kernel": self.kernel.as_argument()}
+        return plain | tensors | {"out_layout": self.layout}
+
+    @property
     def operands(self) -> tuple[Tensor, Tensor]:
         return self.data, self.kernel
 

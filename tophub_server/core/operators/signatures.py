@@ -17,6 +17,9 @@ class Tensor:
         _, shape, dtype = value
         return cls(tuple(shape), dtype)
 
+    def as_argument(self) -> tuple[Any, ...]:
+        return "TENSOR", self.shape, self.dtype
+
 
 class Signature(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """Named fields with every default filled in. Equal signatures are the same operator.

@@ -201,6 +201,11 @@ class Registry:
             k for k in faithful if not release.reads_format_01 or format01.downgrade(k, release)
         )
 
+    def key(self, name: str, arguments: Fields) -> Key:
+        """The usual key of a template in the last release that has AutoTVM."""
+        template = self.templates[name]
+        return template.write(revisions_in(template, DEFAULT_RELEASE)[0], arguments)[0]
+
     def _revisions(
         self,
         template: Template,

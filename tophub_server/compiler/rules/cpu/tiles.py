@@ -6,11 +6,12 @@ from typing import Any
 
 import tvm
 
-from tophub_server.compiler.analysis.blocks import ceil_div, divisors, largest_divisor
+from tophub_server.compiler.analysis.blocks import ceil_div, largest_divisor
 from tophub_server.compiler.analysis.nest import Nest
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.rules.cpu import tiling
 from tophub_server.compiler.rules.space import Config, Knob, Space, Unfit
+from tophub_server.core.integers import divisors
 from tophub_server.core.targets.processors import Processor, processor_of
 
 _PADDINGS = ("whole", "block", "inline")

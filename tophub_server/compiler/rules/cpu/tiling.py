@@ -48,11 +48,6 @@ class Tiling:
         return self.vectors * self.lanes
 
 
-def blocked_row_loop(nest: Nest) -> int:
-    """Which row loop is cut into blocks: an image's height, or a matrix's only one."""
-    return max(0, len(nest.rows) - 2)
-
-
 def tile(schedule: Any, nest: Nest, tiling: Tiling, processor: Processor) -> None:
     left = blocks.inline_cheap(schedule)
     total = next(block for block in left if block.reduced)
@@ -174,7 +169,7 @@ def _arrange(schedule: Any, handle: Any, nest: Nest, tiling: Tiling) -> tuple[li
     column, *depths = loops[count + len(nest.rows) :]
 
     row_loops[-1], row = schedule.split(row_loops[-1], [None, tiling.rows])
-    at = blocked_row_loop(nest)
+    at = max(0, len(nest.rows) - 2)  # An image's height is cut into blocks, or a matrix's rows.
     row_blocks, in_block = schedule.split(row_loops[at], [None, tiling.row_block])
     column_blocks, columns, vector, lane = schedule.split(
         column, [None, tiling.column_block, tiling.vectors, tiling.lanes]

@@ -7,6 +7,7 @@ import msgspec
 
 from tophub_server.autotvm.cpu.rendering import Rendering
 from tophub_server.autotvm.cpu.unscheduled import unscheduled
+from tophub_server.compiler.analysis.product import tensor_of
 from tophub_server.core.operators.family import Operator
 from tophub_server.core.targets.processors import Processor
 from tophub_server.execution.devices import TvmDevice
@@ -53,11 +54,11 @@ def seconds(module: Any, arguments: list[Argument], device: TvmDevice) -> float:
 def arguments_of(
     kernel: Rendering, data: Array, weights: Array, device: TvmDevice
 ) -> list[Argument]:
-    blank = poisoned(kernel.output.shape, kernel.output.dtype)
+    output = tensor_of(kernel.function.params[-1])
     return [
         Argument("data", kernel.pack_data(data), device),
         Argument("weights", kernel.pack_weights(weights), device),
-        Argument("output", blank, device, writable=True),
+        Argument("output", poisoned(output.shape, output.dtype), device, writable=True),
     ]
 
 
