@@ -82,7 +82,7 @@ def tune_model(name, folder, client):
     pairs = zip(kernels, result.kernels, strict=True)
     ranked = sorted(pairs, key=lambda pair: -pair[1].before_s * pair[1].calls)
     costliest = [{"name": kernel.name, "function": kernel.function} for kernel, _ in ranked[:2]]
-    return {"seconds": seconds, "result": result.to_json(), "costliest": costliest}
+    return {"seconds": seconds, "result": asdict(result), "costliest": costliest}
 
 
 def search_both(function, client):

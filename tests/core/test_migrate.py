@@ -2,9 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.sample_keys import conv_key, published, record, tensor, transposed_key
+from tests.support.sample_keys import conv_key, migrate, published, record, tensor, transposed_key
 from tophub_server.core.errors import BadInput
-from tophub_server.core.migrate import migrate
 from tophub_server.core.registry import BUILTIN, Release
 from tophub_server.formats import log
 

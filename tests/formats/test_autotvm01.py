@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.sample_keys import conv_key, published, tensor
 from tophub_server.core.errors import BadInput
+from tophub_server.core.registry.format01 import upgrade
 from tophub_server.formats import log
 from tophub_server.formats.autotvm import format01
 
@@ -68,9 +69,9 @@ def test_what_is_written_is_what_tvm_06_wrote(data):
 
 
 def test_a_workload_from_a_warning_is_upgraded_and_other_keys_are_not():
-    assert format01.upgrade_workload(WORKLOAD, "cuda") == conv_key()
+    assert upgrade(WORKLOAD, ["gpu"]) == conv_key()
     for key in (conv_key(), ("conv2d", *conv_key()[1:]), ("dense", 1, 2, 3), ("conv2d",)):
-        assert format01.upgrade_workload(key, "cuda") == key
+        assert upgrade(key, ["gpu"]) is None
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from tophub_server.core.migrate import Migration
 from tophub_server.core.records import Config, Knob, Record
 from tophub_server.formats import log
 
@@ -121,3 +122,8 @@ def sample_arguments(template, *, batch=16, channels=32, size=12, window=3, dtyp
 def sample_key(template, revision, **sizes):
     values = sample_arguments(template, **sizes) | dict(revision.fixed)
     return (revision.name or template.name, *(values[name] for name in revision.arguments))
+
+
+def migrate(records, registry, release, **options):
+    migration = Migration(registry, release, **options)
+    return [new for each in records for new in migration.apply(each)], migration.findings

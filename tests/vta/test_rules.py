@@ -10,7 +10,7 @@ from tests.support.vta import PYNQ_4X8, TINY, answers, conv, dense, recorded, tr
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Config, Knob
 from tophub_server.core.targets import parse_target
-from tophub_server.vta.rules import check, default_faults
+from tophub_server.vta.rules import check
 from tophub_server.vta.suggest import suggest
 
 WIDE = "sim_1x16_i16w8a32_15_15_18_17"
@@ -118,7 +118,7 @@ def test_on_other_shapes_and_hardware_the_rules_pass_exactly_what_runs_but_for_l
 
 def test_the_default_fails_exactly_where_the_reference_stack_says(data):
     for answer in answers(data, "defaults"):
-        rules = [fault.rule for fault in default_faults(answer.case.signature, answer.case.target)]
+        rules = [fault.rule for fault in check(answer.case.signature, None, answer.case.target)]
         assert rules[:1] == ([] if answer.verdict == "correct" else [answer.rule])
 
 
@@ -148,7 +148,7 @@ def test_another_template_has_no_faults_and_no_suggestion():
     case = transposed(1, 1, 4, 4, 2, 1)
     other = Signature("conv2d_transpose_nchw.cuda", case.signature.family, case.signature.fields)
 
-    assert default_faults(other, case.target) == []
+    assert check(other, None, case.target) == []
     assert suggest(other, case.target) is None
 
 

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.gzip import GZipMiddleware
 from pydantic import SecretStr
-from pydantic.json_schema import models_json_schema
 
 from tophub_server import __version__, dashboard
 from tophub_server.api import (
@@ -37,12 +37,11 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Adds the schemas that routes name without declaring them."""
         document = super().openapi()
-        _, extra = models_json_schema(
-            [(schemas.LookupRequest, "validation"), (schemas.Problem, "serialization")],
-            ref_template="#/components/schemas/{model}",
-        )
+        ref = "#/components/schemas/{name}"
+        _, requests = msgspec.json.schema_components([lookups.LookupRequest], ref_template=ref)
+        problem = schemas.Problem.model_json_schema(ref_template=ref.format(name="{model}"))
         known = document["components"]["schemas"]
-        known.update(extra["$defs"] | known)
+        known.update(problem.pop("$defs") | {"Problem": problem} | requests | known)
         return document
 
 

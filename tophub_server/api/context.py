@@ -1,21 +1,24 @@
 """What routes work with, and how they get it."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
-from typing import IO, Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+from anyio.to_thread import run_sync
 from fastapi import Depends, Path, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from tophub_server.api.metrics import Metrics
 from tophub_server.api.threads import Threads, require_caller
 from tophub_server.core.errors import TooLarge
+from tophub_server.formats.text import chunks_of
 from tophub_server.service.access import Caller
 from tophub_server.service.app import Service
 from tophub_server.store.versions import Version
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,10 @@ FILE_BODY = {
 }
 
 
-@asynccontextmanager
-async def spooled_body(request: Request, limit: float) -> AsyncIterator[IO[bytes]]:
-    """Gives the body in a temporary file, so that a slow sender holds no thread and no lock."""
+async def with_file(
+    request: Request, served: Context, work: Callable[[Iterable[bytes]], Value], limit: float
+) -> Value:
+    """Works on the body once it is in a temporary file, so that a slow sender holds no thread."""
     refusal = TooLarge(f"the log is larger than the limit of {limit:,} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise refusal
@@ -105,7 +109,7 @@ async def spooled_body(request: Request, limit: float) -> AsyncIterator[IO[bytes
                 raise refusal
             file.write(chunk)
         file.seek(0)
-        yield file
+        return await run_sync(work, chunks_of(file), limiter=served.threads.publishers)
 
 
 def json_response(document: Any, status: int = 200) -> Response:

@@ -1,8 +1,8 @@
 """Drafts. To read one, name it as the version `draft:NAME` in any route that reads a version."""
 
+from functools import partial
 from typing import Annotated, Any
 
-import anyio.to_thread
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tophub_server.api import schemas
@@ -13,13 +13,12 @@ from tophub_server.api.context import (
     Served,
     Writer,
     json_response,
-    spooled_body,
+    with_file,
 )
 from tophub_server.api.problems import documented
-from tophub_server.api.publishing import UNCHANGED, Remeasured, respond
+from tophub_server.api.publishing import MAKES_A_VERSION, Remeasured, respond
 from tophub_server.core.verdicts import Engine
 from tophub_server.core.versions import DraftName
-from tophub_server.formats.text import chunks_of
 from tophub_server.service.publishing.transaction import checked_message
 from tophub_server.service.publishing.upload import Upload
 from tophub_server.store.drafts import Draft
@@ -71,18 +70,13 @@ async def add_to_draft(
     caller.require_named_draft(name)
     screen = service.validations.screen(package, caller, engine) if validate else None
     upload = Upload(package, caller.name, message, model, False, force, screen, remeasured)
-    async with spooled_body(request, service.settings.max_log_bytes) as body:
-        added = await anyio.to_thread.run_sync(
-            service.drafts.add, name, upload, chunks_of(body), limiter=served.threads.publishers
-        )
-    findings = [finding.to_json() for finding in added.findings]
-    document = _json(added.draft) | {"findings": findings, "new": added.is_new}
+    add = partial(service.drafts.add, name, upload)
+    added = await with_file(request, served, add, service.settings.max_log_bytes)
+    document = _json(added.draft) | {"findings": added.findings, "new": added.is_new}
     return json_response(document, 201 if added.is_new else 200)
 
 
-@router.post(
-    "/{name}/promotion", status_code=201, response_model=schemas.Version, responses={200: UNCHANGED}
-)
+@router.post("/{name}/promotion", **MAKES_A_VERSION)
 def promote_draft(
     served: Served,
     caller: Writer,

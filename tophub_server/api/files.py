@@ -118,7 +118,7 @@ def get_channel_file_with_team(
 def list_kept_logs(served: Served, package: PackageName) -> dict[str, Any]:
     """Every log that was imported or uploaded, with who sent it."""
     served.service.catalog.refresh().versions(package)
-    return {"logs": [log._asdict() for log in served.service.downloads.kept_logs(package)]}
+    return {"logs": served.service.downloads.kept_logs(package)}
 
 
 @router.get("/v1/packages/{package}/logs/{log_id}", response_class=Response, responses=_LOG)

@@ -7,6 +7,8 @@ from typing import Annotated, Any, get_args
 import msgspec
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request, Response
+from msgspec import Meta
+from pydantic import TypeAdapter
 from yarl import query_to_pairs
 
 from tophub_server.api import schemas
@@ -26,17 +28,24 @@ router = APIRouter(tags=["lookups"], responses={**documented(404), **NOT_MODIFIE
 _FLAGS = {"suggest": False, "same_model": False, "count": True, "missing_ok": False}
 _PREFERENCES = get_args(Prefer)
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_NULL = msgspec.Raw(b"null")
 
 
-class _Query(msgspec.Struct, gc=False):
-    target: msgspec.Raw
-    workload: msgspec.Raw
-    described: msgspec.Raw = _NULL
-    tvm_version: Annotated[str, msgspec.Meta(max_length=100)] | None = None
-    skip_lines: Annotated[tuple[int, ...], msgspec.Meta(max_length=schemas.MAX_SKIPPED_LINES)] = ()
-    calls: Annotated[int, msgspec.Meta(ge=1, le=schemas.MAX_CALLS)] = 1
-    name: Annotated[str, msgspec.Meta(max_length=schemas.MAX_NAME_CHARS)] | None = None
+_TARGET = {"anyOf": [{"type": "string"}, {"type": "object"}], "examples": [schemas.EXAMPLE_TARGET]}
+_WORKLOAD = TypeAdapter(schemas.Workload).json_schema()
+
+
+class LookupQuery(msgspec.Struct, gc=False):
+    """For a MetaSchedule hash, `described` is the convolution that it computes. `skip_lines` are
+    records that the asker cannot load. `calls`, in one run of the model, and `name` are for the
+    miss list, and `tvm_version` is the asker's, to explain a miss."""
+
+    target: Annotated[msgspec.Raw, Meta(extra_json_schema=_TARGET)]
+    workload: Annotated[msgspec.Raw, Meta(extra_json_schema=_WORKLOAD)]
+    described: msgspec.Raw = msgspec.field(default_factory=lambda: msgspec.Raw(b"null"))
+    tvm_version: Annotated[str, Meta(max_length=100)] | None = None
+    skip_lines: Annotated[tuple[int, ...], Meta(max_length=64)] = ()
+    calls: Annotated[int, Meta(ge=1, le=10**6)] = 1
+    name: Annotated[str, Meta(max_length=200)] | None = None
 
     def ask(self) -> Ask:
         if len(self.target) > 8 * MAX_TARGET_CHARS:  # An escape takes six characters.
@@ -49,18 +58,20 @@ class _Query(msgspec.Struct, gc=False):
         )
 
 
-class _Batch(msgspec.Struct):
-    queries: list[_Query]
+class LookupRequest(msgspec.Struct):
+    """A `package` is `package[@version]`; of several, the first that answers wins."""
+
+    queries: list[LookupQuery]
     package: str | tuple[str, ...] | None = None
     suggest: bool = False
-    same_model: bool = False
-    count: bool = True
-    prefer: Prefer = "tvm"
-    missing_ok: bool = False
+    same_model: Annotated[bool, Meta(description="Refuse records tuned on another device.")] = False
+    count: Annotated[bool, Meta(description="Count misses in the miss list.")] = True
+    prefer: Annotated[Prefer, Meta(description="By TVM's rule, or for the asking device.")] = "tvm"
+    missing_ok: Annotated[bool, Meta(description="An absent package only warns.")] = False
 
 
 _decode_target = msgspec.json.Decoder(str | dict[str, Any]).decode
-_decode_batch = msgspec.json.Decoder(_Batch).decode
+_decode_batch = msgspec.json.Decoder(LookupRequest).decode
 
 
 def _parameter(name: str, schema: dict[str, Any], example: Any = None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """For operators: health, metrics, tokens and archives."""
 
 import math
-from typing import IO, Any
+from collections.abc import Iterable
+from typing import Any
 
 import anyio.to_thread
 from fastapi import APIRouter, Request, Response
@@ -9,9 +10,9 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from tophub_server import __version__
 from tophub_server.api import schemas
-from tophub_server.api.context import FILE_BODY, Admin, Served, spooled_body
+from tophub_server.api.context import FILE_BODY, Admin, Served, with_file
 from tophub_server.api.problems import documented
-from tophub_server.formats.text import chunks_of, emptied
+from tophub_server.formats.text import emptied
 from tophub_server.service import archives
 
 router = APIRouter(tags=["operations"])
@@ -63,9 +64,8 @@ def export_archive(served: Served, _: Admin) -> Response:
 async def restore_archive(request: Request, served: Served, _: Admin) -> None:
     """Fill an empty database from an archive."""
 
-    def restore(body: IO[bytes]) -> None:
-        archives.restore(served.service.database, chunks_of(body))
+    def restore(body: Iterable[bytes]) -> None:
+        archives.restore(served.service.database, body)
         served.service.rebuilder.rebuild()
 
-    async with spooled_body(request, math.inf) as body:
-        await anyio.to_thread.run_sync(restore, body, limiter=served.threads.publishers)
+    await with_file(request, served, restore, math.inf)

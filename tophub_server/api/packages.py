@@ -68,9 +68,7 @@ def list_refuted(
 ) -> Response:
     """The records that lookups pass over, since they are refuted or retired."""
     found = served.readable(package, version)
-    return _json(
-        request, {"findings": [f.to_json() for f in served.service.downloads.refutations(found)]}
-    )
+    return _json(request, {"findings": served.service.downloads.refutations(found)})
 
 
 @router.get("/v1/packages/{package}/diff", response_model=schemas.Diff)
@@ -109,4 +107,4 @@ def list_events(
 ) -> Response:
     """Who published, promoted, yanked, retired or reverted what, when and why."""
     listed, total = served.service.catalog.refresh().events(package, limit, offset)
-    return _json(request, {"events": [event._asdict() for event in listed], "total": total})
+    return _json(request, {"events": listed, "total": total})

@@ -1,10 +1,9 @@
 """Writing packages: upload, import, revert, yank and retire."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
-import anyio.to_thread
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from tophub_server.api import schemas
 from tophub_server.api.context import (
@@ -14,16 +13,16 @@ from tophub_server.api.context import (
     VersionName,
     Writer,
     json_response,
-    spooled_body,
+    with_file,
 )
 from tophub_server.api.problems import documented
 from tophub_server.core.errors import BadInput
 from tophub_server.core.verdicts import Engine
 from tophub_server.core.versions import parse_number
-from tophub_server.formats.text import chunks_of
 from tophub_server.service.publishing.transaction import Published
 from tophub_server.service.publishing.upload import Upload
 from tophub_server.service.publishing.withdrawal import Yanked
+from tophub_server.store.versions import Version
 
 router = APIRouter(
     prefix="/v1/packages/{package}",
@@ -31,23 +30,28 @@ router = APIRouter(
     responses=documented(400, 403, 404, 409, 507),
 )
 
-UNCHANGED = {"description": "It changes nothing.", "model": schemas.Version}
+MAKES_A_VERSION: dict[str, Any] = {
+    "status_code": 201,
+    "response_model": schemas.Version,
+    "responses": {200: {"description": "It changes nothing.", "model": schemas.Version}},
+}
 Remeasured = Annotated[
     bool, Query(description="The trials were timed beside the stored records, and replace them.")
 ]
+
+
+def _stored(served: Served, package: PackageName, version: VersionName) -> Version:
+    return served.service.catalog.version(package, version)
+
+
+Stored = Annotated[Version, Depends(_stored)]
 
 
 def respond(published: Published) -> Response:
     return json_response(published.to_json(), 201 if published.is_new else 200)
 
 
-@router.post(
-    "/versions",
-    status_code=201,
-    response_model=schemas.Version,
-    responses={200: UNCHANGED},
-    openapi_extra=FILE_BODY,
-)
+@router.post("/versions", **MAKES_A_VERSION, openapi_extra=FILE_BODY)
 async def publish(
     request: Request,
     served: Served,
@@ -80,16 +84,10 @@ async def publish(
             message=message,
             force=force,
         )
-    async with spooled_body(request, service.settings.max_log_bytes) as body:
-        published = await anyio.to_thread.run_sync(
-            work, chunks_of(body), limiter=served.threads.publishers
-        )
-    return respond(published)
+    return respond(await with_file(request, served, work, service.settings.max_log_bytes))
 
 
-@router.post(
-    "/reverts", status_code=201, response_model=schemas.Version, responses={200: UNCHANGED}
-)
+@router.post("/reverts", **MAKES_A_VERSION)
 def revert(served: Served, caller: Writer, package: PackageName, body: schemas.Revert) -> Response:
     """Publish an earlier version's records as the newest."""
     earlier = served.service.catalog.version(package, body.to)
@@ -103,58 +101,27 @@ def _respond_to_yank(served: Served, yanked: Yanked) -> Response:
 
 
 @router.post("/versions/{version}/yank", response_model=schemas.Yanked)
-def yank(
-    served: Served, caller: Writer, package: PackageName, version: VersionName, body: schemas.Yank
-) -> Response:
+def yank(served: Served, caller: Writer, found: Stored, body: schemas.Yank) -> Response:
     """`newest` skips a yanked version; those who pin it still get it."""
-    found = served.service.catalog.version(package, version)
     yanked = served.service.withdrawals.yank(found, body.reason, caller.name, body.withdraw)
     return _respond_to_yank(served, yanked)
 
 
 @router.delete("/versions/{version}/yank", response_model=schemas.Yanked)
-def undo_yank(
-    served: Served, caller: Writer, package: PackageName, version: VersionName
-) -> Response:
-    found = served.service.catalog.version(package, version)
+def undo_yank(served: Served, caller: Writer, found: Stored) -> Response:
     return _respond_to_yank(served, served.service.withdrawals.unyank(found, caller.name))
 
 
-@router.post(
-    "/versions/{version}/retirements",
-    status_code=201,
-    response_model=schemas.Version,
-    responses={200: UNCHANGED},
-)
-def retire(
-    served: Served,
-    caller: Writer,
-    package: PackageName,
-    version: VersionName,
-    body: schemas.Retirement,
-) -> Response:
+@router.post("/versions/{version}/retirements", **MAKES_A_VERSION)
+def retire(served: Served, caller: Writer, found: Stored, body: schemas.Retirement) -> Response:
     """Stop serving one schedule, and publish a version with the runner-up in its place."""
-    found, withdrawals = (
-        served.service.catalog.version(package, version),
-        served.service.withdrawals,
-    )
-    return respond(withdrawals.retire(found, body.line, body.reason, caller.name, body.measurement))
+    retire = served.service.withdrawals.retire
+    return respond(retire(found, body.line, body.reason, caller.name, body.measurement))
 
 
-@router.delete(
-    "/versions/{version}/retirements/{line}",
-    status_code=201,
-    response_model=schemas.Version,
-    responses={200: UNCHANGED},
-)
+@router.delete("/versions/{version}/retirements/{line}", **MAKES_A_VERSION)
 def undo_retirement(
-    served: Served,
-    caller: Writer,
-    package: PackageName,
-    version: VersionName,
-    line: int,
-    reason: str = "",
+    served: Served, caller: Writer, found: Stored, line: int, reason: str = ""
 ) -> Response:
     """Serve a retired record again, and publish a version with it if it is still the best."""
-    found = served.service.catalog.version(package, version)
     return respond(served.service.withdrawals.unretire(found, line, caller.name, reason))

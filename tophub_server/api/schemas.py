@@ -2,16 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from tophub_server.core.diff import Kind
-from tophub_server.core.findings import Severity
+from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.matching.pick import Match, Prefer, Status
 from tophub_server.core.records import Format
 from tophub_server.core.targets.devices import Fit
-from tophub_server.core.verdicts import Engine, Evidence, Outcome
+from tophub_server.core.verdicts import Verdict as Verdict
 from tophub_server.formats import FORMATS
-from tophub_server.store.events import Action
+from tophub_server.store.events import Event
+from tophub_server.store.logs import KeptLog
 from tophub_server.store.misses import State
 from tophub_server.store.versions import Origin
 
@@ -25,9 +26,6 @@ EXAMPLE_WORKLOAD: list[Any] = [
     "int32",
     [0, 0],
 ]
-MAX_SKIPPED_LINES = 64
-MAX_CALLS = 10**6
-MAX_NAME_CHARS = 200
 
 Workload = Annotated[
     list[Any] | str,
@@ -36,20 +34,6 @@ Workload = Annotated[
         examples=[EXAMPLE_WORKLOAD],
     ),
 ]
-
-
-class FieldDifference(BaseModel):
-    name: str = Field(examples=["output_padding"])
-    stored: Any = Field(description="Null if absent.", examples=[None])
-    asked: Any = Field(examples=[[0, 0]])
-
-
-class Finding(BaseModel):
-    code: str = Field(examples=["signature_mismatch"])
-    severity: Severity
-    message: str
-    line: int | None = Field(None, examples=[65])
-    fields: list[FieldDifference] = []
 
 
 class Findings(BaseModel):
@@ -100,57 +84,6 @@ class PackageSummary(BaseModel):
 
 class Packages(BaseModel):
     packages: list[PackageSummary]
-
-
-class Verdict(BaseModel):
-    line: int
-    verdict: Outcome
-    evidence: Evidence | None
-    code: str = Field(description="The cause, for programs.", examples=["outputs_differ"])
-    fields: dict[str, Any] = Field(description="The facts that the reason names.")
-    reason: str
-    metrics: dict[str, Any]
-    engine: Engine
-    tvm_version: str | None
-    device: str | None
-
-
-class Query(BaseModel):
-    target: str | dict[str, Any] = Field(examples=[EXAMPLE_TARGET])
-    workload: Workload
-    described: Workload | None = Field(
-        None, description="For a MetaSchedule hash: the convolution that it computes."
-    )
-    tvm_version: str | None = Field(None, description="The asker's, to explain a miss.")
-    skip_lines: list[int] = Field(
-        [], max_length=MAX_SKIPPED_LINES, description="Records that the asker cannot load."
-    )
-    calls: int = Field(
-        1, ge=1, le=MAX_CALLS, description="How often one run of the model calls it."
-    )
-    name: str | None = Field(None, max_length=MAX_NAME_CHARS, description="For the miss list.")
-
-
-class LookupRequest(BaseModel):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [
-                {
-                    "package": "vta@v0.08",
-                    "queries": [{"target": EXAMPLE_TARGET, "workload": EXAMPLE_WORKLOAD}],
-                }
-            ]
-        }
-    )
-    package: str | list[str] | None = Field(
-        None, description="`package[@version]`, or several: the first that answers wins."
-    )
-    suggest: bool = False
-    same_model: bool = Field(False, description="Refuse records tuned on another device.")
-    count: bool = Field(True, description="Count misses in the miss list.")
-    prefer: Prefer = Field("tvm", description="Pick by TVM's rule, or for the device that asks.")
-    missing_ok: bool = Field(False, description="A package that does not exist only warns.")
-    queries: list[Query]
 
 
 class RecordSource(BaseModel):
@@ -304,16 +237,6 @@ class Drafts(BaseModel):
     drafts: list[DraftSummary]
 
 
-class Event(BaseModel):
-    id: int
-    action: Action
-    subject: str = Field(examples=["draft:nightly"])
-    version: str | None = Field(description="The version that it made.")
-    actor: str = Field(description="The name of the token.")
-    reason: str
-    created: float
-
-
 class Events(BaseModel):
     events: list[Event] = Field(description="The newest first.")
     total: int
@@ -323,16 +246,6 @@ class Retirement(BaseModel):
     line: int = Field(ge=1, examples=[688])
     reason: str = Field(examples=["reads past its buffer"])
     measurement: bool = Field(False, description="Retire this cost alone, and not the schedule.")
-
-
-class KeptLog(BaseModel):
-    id: int
-    sha256: str
-    model: str
-    size: int
-    publisher: str
-    tvm_version: str | None
-    created: float
 
 
 class KeptLogs(BaseModel):

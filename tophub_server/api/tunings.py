@@ -10,6 +10,7 @@ from tophub_server.api.context import Drafter, PackageName, Served, json_respons
 from tophub_server.api.problems import documented
 from tophub_server.api.tasks import TaskProgress
 from tophub_server.core.records.keys import parse_workload
+from tophub_server.core.tuned import Skipped, Tuned
 from tophub_server.core.verdicts import Engine
 from tophub_server.service.errors import Forbidden
 from tophub_server.service.jobs.tuning.jobs import is_for
@@ -36,19 +37,6 @@ class TuningRequest(BaseModel):
     engine: Engine = "current"
 
 
-class TunedKernel(BaseModel):
-    name: str
-    trials: int
-    before_s: float | None
-    after_s: float | None
-    kept: bool
-
-
-class SkippedKernel(BaseModel):
-    name: str
-    reason: str
-
-
 class DeviceTask(BaseModel):
     device: str
     status: Literal["queued", "running", "done"]
@@ -68,8 +56,8 @@ class Tuning(BaseModel):
     total: int = Field(description="Kernels to tune.")
     done: int
     tasks: list[DeviceTask]
-    kernels: list[TunedKernel]
-    skipped: list[SkippedKernel]
+    kernels: list[Tuned]
+    skipped: list[Skipped]
     version: schemas.VersionSummary | None
     draft: str | None = Field(description="Where its results wait, if they do.")
     refusal: str | None = Field(description="Why the gate did not let them through.")

@@ -14,27 +14,16 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
-from tophub_server.compiler.analysis.accesses import is_choice
+from tophub_server.compiler.analysis.accesses import OPERATORS, is_choice, kind
 
 MAX_POINTS = 2**22
 """Past this many values for one index, only the two ends of the longest loops are tried."""
 
-_BINARY: dict[type, Callable[[Any, Any], Any]] = {
-    tirx.Add: np.add,
-    tirx.Sub: np.subtract,
-    tirx.Mul: np.multiply,
-    tirx.FloorDiv: np.floor_divide,
-    tirx.FloorMod: np.mod,
-    tirx.Min: np.minimum,
-    tirx.Max: np.maximum,
-    tirx.EQ: np.equal,
-    tirx.NE: np.not_equal,
-    tirx.LT: np.less,
-    tirx.LE: np.less_equal,
-    tirx.GT: np.greater,
-    tirx.GE: np.greater_equal,
-    tirx.And: np.logical_and,
-    tirx.Or: np.logical_or,
+_BINARY = OPERATORS | {
+    "Min": np.minimum,
+    "Max": np.maximum,
+    "NE": np.not_equal,
+    "Or": np.logical_or,
 }
 
 _Values = Mapping[int, Any]
@@ -79,9 +68,9 @@ class _Scope:
             return self._apply(np.logical_not, node.a)
         if choice := _choice(node):
             return self._apply(np.where, *choice)
-        if type(node) not in _BINARY:
-            raise NotImplementedError(f"cannot bound an index that holds a {type(node).__name__}")
-        return self._apply(_BINARY[type(node)], node.a, node.b)
+        if kind(node) not in _BINARY:
+            raise NotImplementedError(f"cannot bound an index that holds a {kind(node)}")
+        return self._apply(_BINARY[kind(node)], node.a, node.b)
 
     def _apply(self, operation: Callable[..., Any], *nodes: Any) -> _Formula:
         operands = [self.formula(node) for node in nodes]
@@ -140,7 +129,7 @@ def _statement(node: Any, scope: _Scope) -> Iterator[str]:
     elif isinstance(node, tirx.Evaluate):
         yield from _expression(node.value, scope)
     else:
-        raise NotImplementedError(f"cannot check the bounds of a {type(node).__name__}")
+        raise NotImplementedError(f"cannot check the bounds of a {kind(node)}")
 
 
 def _expression(node: Any, scope: _Scope) -> Iterator[str]:

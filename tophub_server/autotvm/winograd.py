@@ -1,17 +1,18 @@
 """The matrices of Winograd's minimal filtering, F(tile, kernel), by Toom-Cook interpolation."""
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from functools import cache, reduce
 from operator import add
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval, polyvander
 from tvm import tirx
 
-Matrix = tuple[tuple[float, ...], ...]
+Matrix = Sequence[Sequence[float]]
 
 # Small points and their reciprocals keep the rounding error low (Barabasz et al., 2018).
-_POINTS = tuple(map(Fraction, ("0", "-1", "1", "1/2", "-2", "-1/2", "2", "-1/4", "4", "1/4", "-4")))
+_POINTS = (0, -1, 1, 1 / 2, -2, -1 / 2, 2, -1 / 4, 4, 1 / 4, -4)
 
 
 class Transforms(NamedTuple):
@@ -30,33 +31,14 @@ def transforms(tile: int, kernel: int) -> Transforms:
     alpha = tile + kernel - 1
     if alpha - 1 > len(_POINTS):
         raise ValueError(f"F({tile}, {kernel}) needs more than {len(_POINTS)} points")
-    points = _POINTS[: alpha - 1]
-    data, weights = [], []
-    for point in points:
-        basis = _polynomial([other for other in points if other != point])
-        scale = sum(coefficient * point**power for power, coefficient in enumerate(basis))
-        data.append([*basis, Fraction(0)])
-        weights.append([point**power / scale for power in range(kernel)])
+    points = np.array(_POINTS[: alpha - 1], float)
+    bases = [polyfromroots(points[points != point]) for point in points]
+    scales = np.array([polyval(point, basis) for point, basis in zip(points, bases, strict=True)])
     # The last point is infinity, where a polynomial is its leading coefficient.
-    data.append(_polynomial(points))
-    weights.append([Fraction(power == kernel - 1) for power in range(kernel)])
-    output = [
-        [*(point**power for point in points), Fraction(power == tile - 1)] for power in range(tile)
-    ]
-    return Transforms(_floats(data), _floats(weights), _floats(output))
-
-
-def _polynomial(roots: Sequence[Fraction]) -> list[Fraction]:
-    """The coefficients of the product of `x - root`, lowest power first."""
-    zero, coefficients = Fraction(0), [Fraction(1)]
-    for root in roots:
-        pairs = zip([zero, *coefficients], [*coefficients, zero], strict=True)
-        coefficients = [shifted - root * kept for shifted, kept in pairs]
-    return coefficients
-
-
-def _floats(rows: list[list[Fraction]]) -> Matrix:
-    return tuple(tuple(map(float, row)) for row in rows)
+    data = np.vstack([np.pad(bases, ((0, 0), (0, 1))), polyfromroots(points)])
+    weights = np.vstack([polyvander(points, kernel - 1) / scales[:, None], np.eye(kernel)[-1]])
+    output = np.vstack([polyvander(points, tile - 1), np.eye(tile)[-1]]).T
+    return Transforms(data.tolist(), weights.tolist(), output.tolist())
 
 
 def row_times(matrix: Matrix, row: Any, element: Callable[[int], Any]) -> Any:

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich import box
 from rich.cells import cell_len
@@ -11,9 +12,11 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from tophub_server.cli.output import note
 from tophub_server.core.terminal import printable
 
 _GAP = 2
+_SECONDS_BETWEEN_NOTES = 30
 _LONGEST_WORD = 24
 """Longer words, such as the names of fused functions, may be broken."""
 
@@ -83,6 +86,25 @@ def progress_bar() -> Progress:
     """Shows a progress bar on stderr, if that is a terminal."""
     console = Console(stderr=True, markup=False)
     return Progress(console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextmanager
+def progress_with_notes(title: str) -> Iterator[Callable[[str, float, str], None]]:
+    """A bar on a terminal, and otherwise a line now and then.
+
+    It gives a function of a text, the share that is done, and a detail for the bar alone.
+    """
+    with progress_bar() as bar:
+        task, noted = bar.add_task(title, total=None), time.monotonic()
+
+        def show(text: str, share: float, detail: str) -> None:
+            nonlocal noted
+            bar.update(task, description=text + detail, total=1, completed=share)
+            if bar.disable and time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
+                noted = time.monotonic()
+                note(text)
+
+        yield show
 
 
 def moment(timestamp: float) -> str:

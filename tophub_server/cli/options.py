@@ -17,3 +17,5 @@ Templates = Annotated[
 
 
 Package = Annotated[str, typer.Argument(metavar="PACKAGE", show_default=False)]
+
+Rpc = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Run on this TVM RPC server.")]

@@ -10,7 +10,7 @@ from tophub_server.cli import remote
 from tophub_server.cli.output import errors_name, note
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
-from tophub_server.core.matching.pick import Layer, Prefer
+from tophub_server.core.matching.pick import Layer
 from tophub_server.core.records.index import MemoryIndex
 from tophub_server.core.records.keys import as_typed, parse_workload
 from tophub_server.core.registry import BUILTIN, Registry
@@ -34,26 +34,14 @@ class FileSource:
             return read_file(self.name)
 
     def lookup(
-        self,
-        queries: Queries,
-        *,
-        suggest: bool = False,
-        same_model: bool = False,
-        prefer: Prefer = "tvm",
-        count: bool = True,
+        self, queries: Queries, *, suggest: bool = False, count: bool = True, **options: Any
     ) -> list[dict[str, Any]]:
+        """Takes the options of `Client.lookup`. A file has no miss list to count in."""
         log = readable_log(self)
         layer = Layer(*self._named(), MemoryIndex(log.records, self.registry))
-        answerer = Answerer(self.registry)
+        answerer, options = Answerer(self.registry), options | {"format": log.format}
         asked = (
-            make_query(
-                self.registry,
-                as_typed(target),
-                parse_workload(workload),
-                format=log.format,
-                same_model=same_model,
-                prefer=prefer,
-            )
+            make_query(self.registry, as_typed(target), parse_workload(workload), **options)
             for target, workload in queries
         )
         results = (answerer.result(query, [layer], suggest).to_json() for query in asked)
@@ -82,27 +70,12 @@ class StoredSource:
         """One finding for each record that is refuted or retired."""
         return [Finding.from_json(finding) for finding in remote.client().refuted(self.name)]
 
-    def lookup(
-        self,
-        queries: Queries,
-        *,
-        suggest: bool = False,
-        same_model: bool = False,
-        prefer: Prefer = "tvm",
-        count: bool = True,
-    ) -> list[dict[str, Any]]:
+    def lookup(self, queries: Queries, **options: Any) -> list[dict[str, Any]]:
         client = remote.client()
         if not queries:
             client.version(self.name)
         asked = [{"target": as_typed(target), "workload": workload} for target, workload in queries]
-        return client.lookup(
-            asked,
-            package=self.name,
-            suggest=suggest,
-            same_model=same_model,
-            prefer=prefer,
-            count=count,
-        )
+        return client.lookup(asked, package=self.name, **options)
 
 
 def open_source(text: str, registry: Registry = BUILTIN) -> FileSource | StoredSource:

@@ -215,8 +215,8 @@ def describe(
         "from": _side(old),
         "to": _side(new),
         "cost_ratio": change.ratio,
-        "fields": [field.to_json() for field in _respelled(*both, registry)] if both else [],
-        "knobs": [knob.to_json() for knob in _retuned(*both)] if both else [],
+        "fields": msgspec.to_builtins(_respelled(*both, registry)) if both else [],
+        "knobs": msgspec.to_builtins(_retuned(*both)) if both else [],
         "findings": [finding.to_json() for finding in _broken(old, new, registry)],
     }
 

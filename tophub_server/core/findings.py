@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
+import msgspec
+
 from tophub_server.core.values import value_class
 
 Severity = Literal["error", "warning", "info"]
@@ -20,9 +22,6 @@ class FieldDifference:
 
     def __str__(self) -> str:
         return f"{self.name}: {show_value(self.stored)} → {show_value(self.asked)}"
-
-    def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "stored": self.stored, "asked": self.asked}
 
 
 def show_value(value: Any) -> str:
@@ -45,21 +44,11 @@ class Finding:
     fields: tuple[FieldDifference, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "code": self.code,
-            "severity": self.severity,
-            "message": self.message,
-            "line": self.line,
-            "fields": [field.to_json() for field in self.fields],
-        }
+        return dict(msgspec.to_builtins(self))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Finding":
-        fields = tuple(
-            FieldDifference(field["name"], field["stored"], field["asked"])
-            for field in data.get("fields", ())
-        )
-        return cls(data["code"], data["severity"], data["message"], data.get("line"), fields)
+        return msgspec.convert(data, cls)
 
 
 def has_error(findings: Iterable[Finding]) -> bool:

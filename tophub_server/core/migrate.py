@@ -1,6 +1,5 @@
 """Migration: records rewritten so that one TVM release finds them."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,15 +35,6 @@ class _Plan(NamedTuple):
 class _LeftOut(Exception):
     def __init__(self, finding: Finding) -> None:
         self.finding = finding
-
-
-def migrate(
-    records: Iterable[Record], registry: Registry, release: Release, *, every_spelling: bool = False
-) -> tuple[list[Record], list[Finding]]:
-    """The records for `release`, in their order, and a finding for each one changed or left out."""
-    migration = Migration(registry, release, every_spelling=every_spelling)
-    migrated = [new for record in records for new in migration.apply(record)]
-    return migrated, migration.findings
 
 
 def check_migratable(traits: Traits) -> None:

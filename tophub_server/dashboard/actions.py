@@ -1,7 +1,7 @@
 """The forms that change a package. Each asks for a reason on a page of its own, and then acts."""
 
 import hmac
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -46,43 +46,28 @@ class Subject:
         return service.catalog.version(self.package, self.version)
 
 
-class Order(NamedTuple):
-    service: Service
-    subject: Subject
-    caller: Caller
-    reason: str
-    option: bool
-    """Whether the form's one checkbox is ticked."""
-
-
-def _promote(order: Order) -> None:
-    drafts, draft = order.service.drafts, order.subject.draft(order.service)
-    if order.subject.seen not in ("", drafts.preview(draft).version.sha256):
-        raise Conflict("the draft or its package has changed since you saw it; review it again")
-    drafts.promote(draft, order.caller.name, order.reason, force=order.option)
-
-
-def _discard(order: Order) -> None:
-    order.service.drafts.discard(order.subject.draft(order.service), order.caller, order.reason)
-
-
-def _yank(order: Order) -> None:
-    version = order.subject.published(order.service)
-    order.service.withdrawals.yank(version, order.reason, order.caller.name, order.option)
-
-
-def _revert(order: Order) -> None:
-    version = order.subject.published(order.service)
-    order.service.withdrawals.revert(version, order.reason, order.caller.name)
-
-
-def _retire(order: Order) -> None:
-    version, line = order.subject.published(order.service), order.subject.line
-    order.service.withdrawals.retire(version, line, order.reason, order.caller.name, order.option)
+def _carry_out(service: Service, subject: Subject, by: Caller, reason: str, option: bool) -> None:
+    """`option` says whether the form's one checkbox is ticked."""
+    drafts, withdrawals = service.drafts, service.withdrawals
+    match subject.action:
+        case "promote":
+            draft = subject.draft(service)
+            if subject.seen not in ("", drafts.preview(draft).version.sha256):
+                raise Conflict(
+                    "the draft or its package has changed since you saw it; review it again"
+                )
+            drafts.promote(draft, by.name, reason, force=option)
+        case "discard":
+            drafts.discard(subject.draft(service), by, reason)
+        case "yank":
+            withdrawals.yank(subject.published(service), reason, by.name, option)
+        case "revert":
+            withdrawals.revert(subject.published(service), reason, by.name)
+        case "retire":
+            withdrawals.retire(subject.published(service), subject.line, reason, by.name, option)
 
 
 class Action(NamedTuple):
-    run: Callable[[Order], None]
     verb: str
     effect: str
     option: str = ""
@@ -91,27 +76,22 @@ class Action(NamedTuple):
 
 ACTIONS = {
     "promote": Action(
-        _promote,
         "Promote",
         "If the gate lets them through, the draft's records become the next version, "
         "and every build that names no version gets them.",
         "Publish despite errors and doubtful costs",
         is_for_drafts=True,
     ),
-    "discard": Action(
-        _discard, "Discard", "The draft goes, and that cannot be undone.", is_for_drafts=True
-    ),
+    "discard": Action("Discard", "The draft goes, and that cannot be undone.", is_for_drafts=True),
     "yank": Action(
-        _yank,
         "Yank",
         "Only builds that name this version will get it. `tophub yank --undo` takes that back.",
         "Also withdraw the records that later versions inherited from it",
     ),
     "revert": Action(
-        _revert, "Revert to", "This version's records are published again, as the newest version."
+        "Revert to", "This version's records are published again, as the newest version."
     ),
     "retire": Action(
-        _retire,
         "Retire",
         "The schedule is no longer served from any version of the package, and the runner-up "
         "takes its place. `tophub retire --undo` takes that back.",
@@ -134,14 +114,14 @@ def ask(request: Request, site: Served, subject: Named) -> Response:
 @router.post("/{action}")
 def act(request: Request, site: Served, subject: Named, form: Form) -> Response:
     refuse_other_sites(request)
-    action = _action(subject)
+    _action(subject)
     site.service.catalog.refresh()
     caller = _writer(request, site, subject)
     if not hmac.compare_digest(form.get("key", "").encode(), site.form_key(request).encode()):
         raise Forbidden("this form was not made for you by this server; open its page again")
     reason = form.get("reason", "")
     try:
-        action.run(Order(site.service, subject, caller, checked_reason(reason), "option" in form))
+        _carry_out(site.service, subject, caller, checked_reason(reason), "option" in form)
     except (BadInput, Refused) as error:
         findings = error.findings if isinstance(error, Refused) else ()
         return _confirmation(request, site, subject, reason, str(error), findings)

@@ -1,7 +1,8 @@
 """The pages that an address alone describes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -10,58 +11,32 @@ from tophub_server.core.errors import BadInput
 from tophub_server.dashboard import exports
 from tophub_server.dashboard.documents import activity, coverage, packages, records, search
 from tophub_server.dashboard.documents.diffs import Filter, Review
-from tophub_server.dashboard.documents.paging import PAGE_SIZE
 from tophub_server.dashboard.rendering import HEADERS, render, respond, wants_json
 from tophub_server.dashboard.site import PageNumber, Served, Site
-from tophub_server.service import long_reads
-from tophub_server.store.misses import State
 
 router = APIRouter()
 
 
-@router.get("/")
-def package_list(request: Request, site: Served, page: PageNumber = 1) -> Response:
-    return respond(request, "packages.html", packages.package_list(site.library, page))
+def _add_page(path: str, template: str, view: Callable[..., dict[str, Any]]) -> None:
+    """The parameters of the address are those of `view`, which makes the page's document."""
+
+    @router.get(path)
+    def page(request: Request, document: Annotated[dict[str, Any], Depends(view)]) -> Response:
+        return respond(request, template, document)
 
 
-@router.get("/packages/{package}")
-def package_history(request: Request, site: Served, package: str, page: PageNumber = 1) -> Response:
-    return respond(request, "package.html", packages.package_history(site.library, package, page))
-
-
-@router.get("/packages/{package}/events")
-def event_log(request: Request, site: Served, package: str, page: PageNumber = 1) -> Response:
-    return respond(request, "events.html", packages.event_log(site.library, package, page))
-
-
-@router.get("/packages/{package}/devices")
-def devices(
-    request: Request,
-    site: Served,
-    package: str,
-    version: str = "",
-    operator: str = "",
-    target: str = "",
-    page: PageNumber = 1,
-) -> Response:
-    document = coverage.coverage(site.library, package, version, operator, target, page)
-    return respond(request, "devices.html", document)
-
-
-@router.get("/packages/{package}/versions/{version}")
-def version_details(
-    request: Request, site: Served, package: str, version: str, code: str = "", page: PageNumber = 1
-) -> Response:
-    document = packages.version_details(site.library, package, version, code, page)
-    return respond(request, "version.html", document, described=document)
-
-
-@router.get("/packages/{package}/versions/{version}/lines/{line}")
-def record_details(
-    request: Request, site: Served, package: str, version: str, line: int, page: PageNumber = 1
-) -> Response:
-    document = records.record_details(site.library, package, version, line, page)
-    return respond(request, "record.html", document)
+_add_page("/", "packages.html", packages.package_list)
+_add_page("/packages/{package}", "package.html", packages.package_history)
+_add_page("/packages/{package}/events", "events.html", packages.event_log)
+_add_page("/packages/{package}/devices", "devices.html", coverage.coverage)
+_add_page("/packages/{package}/versions/{version}", "version.html", packages.version_details)
+_add_page("/packages/{package}/versions/{version}/lines/{line}", "record.html", records.details)
+_add_page("/misses", "misses.html", activity.miss_list)
+_add_page("/misses/{miss}", "miss.html", activity.miss_details)
+_add_page("/tuning", "tunings.html", activity.tuning_list)
+_add_page("/tuning/{job}", "tuning.html", activity.tuning_details)
+_add_page("/jobs", "jobs.html", activity.job_list)
+_add_page("/jobs/{job}", "job.html", activity.job_details)
 
 
 @dataclass(frozen=True)
@@ -111,10 +86,8 @@ def _download(
 ) -> Response:
     review = asked.review(site)
     chunks = exports.stream(site.service, review, write)
-    name = f"{review.new.package}_{review.old.number}_to_{review.new.number}.{suffix}".replace(
-        ":", "-"
-    )
-    headers = HEADERS | {"content-disposition": f'attachment; filename="{name}"'}
+    name = f"{review.new.package}_{review.old.number}_to_{review.new.number}".replace(":", "-")
+    headers = HEADERS | {"content-disposition": f'attachment; filename="{name}.{suffix}"'}
     return StreamingResponse(chunks, 200, headers, media_type)
 
 
@@ -130,42 +103,6 @@ def record_list(
     return respond(request, "records.html", document)
 
 
-@router.get("/misses")
-def miss_list(
-    request: Request, site: Served, state: State | Literal[""] = "", page: PageNumber = 1
-) -> Response:
-    is_long = site.service.misses.is_long_read(PAGE_SIZE)
-    listed = long_reads.read(site.service, activity.miss_list, state or None, page, is_long=is_long)
-    return respond(request, "misses.html", listed)
-
-
-@router.get("/misses/{miss}")
-def miss_details(request: Request, site: Served, miss: str) -> Response:
-    return respond(request, "miss.html", activity.miss_details(site.service, miss))
-
-
-@router.get("/tuning")
-def tuning_list(request: Request, site: Served, page: PageNumber = 1) -> Response:
-    return respond(request, "tunings.html", activity.tuning_list(site.service, page))
-
-
-@router.get("/tuning/{job}")
-def tuning_details(request: Request, site: Served, job: str, page: PageNumber = 1) -> Response:
-    document = activity.tuning_details(site.service, job, page)
-    return respond(request, "tuning.html", document, job=document)
-
-
 @router.get("/docs")
 def api_reference(request: Request) -> Response:
     return respond(request, "reference.html", request.app.openapi())
-
-
-@router.get("/jobs")
-def job_list(request: Request, site: Served, page: PageNumber = 1) -> Response:
-    return respond(request, "jobs.html", activity.job_list(site.service, page))
-
-
-@router.get("/jobs/{job}")
-def job_details(request: Request, site: Served, job: str, page: PageNumber = 1) -> Response:
-    document = activity.job_details(site.service, job, page)
-    return respond(request, "job.html", document, job=document)

@@ -49,6 +49,8 @@ def _templates(site_links: Links) -> jinja2.Environment:
         server_version=__version__,
         LAST_RELEASE=str(DEFAULT_RELEASE),
     )
+    for name in ("parts", "plots", "tuning_parts", "version_parts"):
+        templates.globals[name] = templates.get_template(f"{name}.html").module
     return templates
 
 
@@ -61,7 +63,7 @@ def respond(request: Request, template: str, document: Mapping[str, Any], **more
     if wants_json(request):
         return Response(msgspec.json.encode(document), 200, HEADERS, "application/json")
     is_live = bool(document.get("pending")) and "paused" not in request.query_params
-    context = {"has_twin": True, "is_live": is_live, **document, **more}
+    context = {"has_twin": True, "is_live": is_live, "document": document, **document, **more}
     response = render(request, template, context)
     if is_live:
         response.headers["refresh"] = str(REFRESH_SECONDS)

@@ -55,4 +55,11 @@ async def _form(request: Request) -> dict[str, str]:
 
 Served = Annotated[Site, Depends(site_of)]
 Form = Annotated[dict[str, str], Depends(_form)]
-PageNumber = Annotated[int, Query(ge=1, le=10**9)]
+PageNumber = Annotated[int, Query(alias="page", ge=1, le=10**9)]
+
+
+async def _library(site: Served) -> Library:
+    return site.library
+
+
+SiteLibrary = Annotated[Library, Depends(_library)]

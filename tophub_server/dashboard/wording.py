@@ -9,6 +9,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from tophub_server.core.findings import show_value
+from tophub_server.core.records.keys import is_tensor
 
 MAX_VALUE_CHARS = 240
 _UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
@@ -92,7 +93,7 @@ def as_json(item: Any) -> str:
 def traits(signature: Mapping[str, Any]) -> list[tuple[str, str]]:
     """The fields that tell a workload from its neighbours: shapes, dtypes, and unusual windows."""
     fields = signature["fields"]
-    tensors = {name: item for name, item in fields.items() if _is_tensor(item)}
+    tensors = {name: item for name, item in fields.items() if is_tensor(item)}
     if not tensors:
         return [("", value(item)) for item in list(fields.values())[:6]]
     found = [(name, _extents(tensor[1])) for name, tensor in list(tensors.items())[:4]]
@@ -126,11 +127,6 @@ def sentence(text: str) -> str:
     """Messages are written to follow a prefix. A first word that is a name keeps its spelling."""
     is_word = re.match(r"(the|there|this|no|a|an|every|send|sign)\b ", text)
     return (text[0].upper() + text[1:] if is_word else text).rstrip(".") + "."
-
-
-def _is_tensor(item: Any) -> bool:
-    is_triple = isinstance(item, list | tuple) and len(item) == 3
-    return is_triple and item[0] == "TENSOR" and isinstance(item[1], list | tuple)
 
 
 def _extents(shape: Sequence[Any]) -> str:

@@ -13,9 +13,10 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from tophub_server.execution.process import Ended, Process
 from tophub_server.execution.protocol import CallFailed, Refusal, announce, encode
@@ -81,7 +82,7 @@ def clean_environment() -> dict[str, str]:
     return {**kept, "TOPHUB_LOCATION": "NONE"}
 
 
-class Child:
+class Child(AbstractContextManager["Child"]):
     """Takes one call at a time. Its process starts with the first, and again after it is lost."""
 
     def __init__(
@@ -101,9 +102,6 @@ class Child:
         self._process: Process | None = None
         self._running: str | None = None
         self._is_cancelled = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()

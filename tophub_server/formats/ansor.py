@@ -115,9 +115,7 @@ class Ansor(LogFormat):
         return msgspec.json.decode(record.text)
 
     def retargeted(self, record: Record, target: str) -> Record:
-        document = load(record.text)
-        document["i"][0][_TARGET] = target
-        return decode(json.dumps(document).encode(), record.line)
+        return _with_targets(record, {_TARGET: target})
 
     def obstacles(self, record: Record, release: Release) -> Sequence[Finding]:
         host = _targets(record).get(_HOST)
@@ -136,12 +134,14 @@ class Ansor(LogFormat):
             raise BadInput(f"TVM {release} has no Ansor; name a release from 0.7 on")
         stored = _targets(record)
         mended = {place: target_for(parse_target(text), release) for place, text in stored.items()}
-        if mended == stored:
-            return record
-        document = load(record.text)
-        for place, target in mended.items():
-            document["i"][0][place] = target
-        return decode(json.dumps(document).encode(), record.line)
+        return record if mended == stored else _with_targets(record, mended)
+
+
+def _with_targets(record: Record, targets: dict[int, str]) -> Record:
+    document = load(record.text)
+    for place, target in targets.items():
+        document["i"][0][place] = target
+    return decode(json.dumps(document).encode(), record.line)
 
 
 def _targets(record: Record) -> dict[int, str]:

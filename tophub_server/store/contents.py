@@ -133,6 +133,14 @@ def census(connection: Connection, content: Content) -> list[tuple[str, str, int
     return [(name, target, n) for name, target, n in connection.execute(query, parameters(content))]
 
 
+def lines_of(connection: Connection, content: Content, groups: Collection[object]) -> list[int]:
+    """The lines, in order, of these templates and targets. No record's text is read."""
+    # Filtered here, since a version may have more targets than a statement can have parameters.
+    named = select(entries.c.line, entries.c.template, entries.c.target)
+    rows = connection.execute(named.where(HELD).order_by(entries.c.line), parameters(content))
+    return [line for line, template, target in rows if (template, target) in groups]
+
+
 def size_of(connection: Connection, content: Content) -> int:
     """The size of a version's records, in bytes."""
     query = select(func.sum(func.length(lines.c.text))).join_from(entries, lines).where(HELD)

@@ -10,7 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection as Connection
-from sqlalchemy import Engine, Insert, Table, create_engine, event, exc, make_url, select, update
+from sqlalchemy import (
+    Engine,
+    Insert,
+    Select,
+    Table,
+    create_engine,
+    event,
+    exc,
+    make_url,
+    select,
+    update,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tophub_server.core.errors import BadInput
@@ -95,6 +106,11 @@ def bump(connection: Connection, counter: str = "generation") -> int:
     raised = update(counters).where(counters.c.name == counter).values(value=counters.c.value + 1)
     connection.execute(raised)
     return count_of(connection, counter)
+
+
+def select_as(kind: type, table: Table) -> Select[*tuple[Any, ...]]:
+    """Selects the columns that a class's fields name, in their order."""
+    return select(*(table.c[name] for name in kind.__annotations__))
 
 
 def new_id(connection: Connection, statement: Insert) -> int:

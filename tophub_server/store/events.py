@@ -1,11 +1,12 @@
 """Each package's event log: who did what, when and why."""
 
 import time
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from sqlalchemy import func, insert, select
 
-from tophub_server.store.database import Connection
+from tophub_server.store.database import Connection, select_as
 from tophub_server.store.tables import events
 
 Action = Literal[
@@ -13,7 +14,8 @@ Action = Literal[
 ]
 
 
-class Event(NamedTuple):
+@dataclass(frozen=True)
+class Event:
     id: int
     action: Action
     subject: str
@@ -43,12 +45,12 @@ def add(
 def page(connection: Connection, package: str, limit: int, offset: int) -> tuple[list[Event], int]:
     """Gives a page of a package's events, the newest first, and how many there are."""
     of_package = events.c.package == package
-    query = select(*(events.c[name] for name in Event._fields)).where(of_package)
+    query = select_as(Event, events).where(of_package)
     total = connection.execute(select(func.count()).where(of_package)).scalar_one()
     rows = connection.execute(
         query.order_by(events.c.id.desc()).limit(limit).offset(min(offset, total))
     )
-    return list(map(Event._make, rows)), total
+    return [Event(*row) for row in rows], total
 
 
 def promotion(connection: Connection, package: str, draft: str) -> str | None:

@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from sqlalchemy import insert, select, tuple_, update
 
 from tophub_server.formats.compression import decompressed
-from tophub_server.store.database import Connection, Database, new_id
+from tophub_server.store.database import Connection, Database, new_id, select_as
 from tophub_server.store.tables import log_chunks, logs, promoted_logs
 
 _LOGS_A_QUERY = 50
 _CHUNKS_A_QUERY = 4
 
 
-class KeptLog(NamedTuple):
+@dataclass(frozen=True)
+class KeptLog:
     id: int
     sha256: str
     model: str
@@ -59,10 +60,8 @@ def keep(
 
 
 def of_package(connection: Connection, package: str) -> list[KeptLog]:
-    query = select(*(logs.c[name] for name in KeptLog._fields)).filter_by(
-        package=package, drafted=False
-    )
-    return list(map(KeptLog._make, connection.execute(query.order_by(logs.c.id))))
+    query = select_as(KeptLog, logs).filter_by(package=package, drafted=False)
+    return [KeptLog(*row) for row in connection.execute(query.order_by(logs.c.id))]
 
 
 def promote(connection: Connection, log_ids: Sequence[int], version: str | None) -> None:

@@ -4,10 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import select
-
 from tophub_server.core.records import line_digest
-from tophub_server.store.database import Connection, upsert
+from tophub_server.store.database import Connection, select_as, upsert
 from tophub_server.store.tables import trials
 
 
@@ -32,7 +30,5 @@ def add(connection: Connection, package: str, tried: Sequence[tuple[int, Trial]]
 
 def of_kernel(connection: Connection, package: str, kernel: int) -> list[Trial]:
     """Lists a kernel's trials, oldest first."""
-    query = select(*(trials.c[name] for name in Trial._fields)).filter_by(
-        package=package, kernel=kernel
-    )
+    query = select_as(Trial, trials).filter_by(package=package, kernel=kernel)
     return list(map(Trial._make, connection.execute(query.order_by(trials.c.id))))

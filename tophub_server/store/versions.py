@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Row, and_, insert, select, update
@@ -91,6 +91,8 @@ class Version:
         return described | {"findings": [finding.to_json() for finding in findings]}
 
 
+_OWN_COLUMNS = [field.name for field in fields(Version) if field.name in versions.c]
+_CONTENT_COLUMNS = [field.name for field in fields(Content) if field.name in versions.c]
 _COLUMNS = select(*(c for c in versions.c if c.name != "findings"), chains.c.format).join_from(
     versions, chains
 )
@@ -102,27 +104,11 @@ def add_package(connection: Connection, name: str) -> None:
 
 
 def add(connection: Connection, version: Version, findings: Sequence[Finding]) -> None:
-    connection.execute(
-        insert(versions).values(
-            package=version.package,
-            major=version.rank.major,
-            minor=version.rank.minor,
-            origin=version.origin,
-            chain_id=version.content.chain_id,
-            step=version.content.step,
-            records=version.content.records,
-            last_line=version.content.last_line,
-            sha256=version.sha256,
-            log_id=version.log_id,
-            message=version.message,
-            publisher=version.publisher,
-            tvm_version=version.tvm_version,
-            findings=[finding.to_json() for finding in findings],
-            created=version.created,
-            reverted_to=version.reverted_to,
-            generation=bump(connection),
-        )
-    )
+    row = {name: getattr(version, name) for name in _OWN_COLUMNS}
+    row |= {name: getattr(version.content, name) for name in _CONTENT_COLUMNS}
+    row |= version.rank._asdict()
+    row |= {"findings": [finding.to_json() for finding in findings], "generation": bump(connection)}
+    connection.execute(insert(versions), row)
 
 
 def changed_since(connection: Connection, generation: int) -> list[Version]:
@@ -168,17 +154,6 @@ def _is(package: str, number: Number) -> ColumnElement[bool]:
 
 
 def _version(row: Row[*tuple[Any, ...]]) -> Version:
-    return Version(
-        row.package,
-        Number(row.major, row.minor),
-        row.origin,
-        Content(row.chain_id, row.step, row.format, row.records, row.last_line),
-        row.sha256,
-        row.log_id,
-        row.message,
-        row.publisher,
-        row.tvm_version,
-        row.created,
-        row.yank_reason,
-        row.reverted_to,
-    )
+    content = Content(row.chain_id, row.step, row.format, row.records, row.last_line)
+    own = {name: getattr(row, name) for name in _OWN_COLUMNS}
+    return Version(number=Number(row.major, row.minor), content=content, **own)

@@ -55,4 +55,4 @@ def tune(
         client,
         lambda progress: report(asdict(progress)),
     )
-    return result.to_json()
+    return asdict(result)

@@ -66,7 +66,7 @@ def placement_for(text: str, options: TuningOptions, pool: TuningPool) -> Placem
     return Placement("llvm", threads, rpc)
 
 
-def _is_this_cpu(target: Target, processor: Processor, device_model: str | None) -> bool:
-    if is_named(target, device_model):
+def _is_this_cpu(target: Target, processor: Processor, declared: str | None) -> bool:
+    if is_named(target, declared):
         return has_architecture(target, processor)
     return setup_for(target, processor).evidence == "device"

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from tophub_server.core.errors import BadInput
 from tophub_server.execution.children import CannotStart, Child, Limits, clean_environment
@@ -25,7 +26,7 @@ _RECOVERY_SECONDS = 1000.0
 Times = list[list[float]]
 
 
-class TuningPool:
+class TuningPool(AbstractContextManager["TuningPool"]):
     """Children that build at once and time by turns. A lost one is replaced at its next call."""
 
     def __init__(self, options: TuningOptions) -> None:
@@ -44,9 +45,6 @@ class TuningPool:
             Child(*served, python=options.python, environment=environment) for _ in range(self.jobs)
         ]
         self._threads = ThreadPoolExecutor(self.jobs, "tune")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         for child in self._children:

@@ -39,9 +39,7 @@ def tune(
     Trials are stored as they are made. So an exception, from `progress` or from Ctrl-C, loses
     none of them: it publishes nothing, and leaves the misses open.
     """
-    checks = case.ValidationOptions(
-        rpc=options.rpc, device_model=options.device, python=options.python
-    )
+    checks = case.ValidationOptions(rpc=options.rpc, device=options.device, python=options.python)
     with ExitStack() as stack:
         tools = SearchTools(
             stack.enter_context(TuningPool(options)),

@@ -1,7 +1,7 @@
 """What a tuning run is given, and what it gives back. All of it can travel as JSON."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from tophub_server.core.errors import BadInput
@@ -82,9 +82,6 @@ class TuningResult:
     skipped: tuple[Skipped, ...] = ()
     draft: str | None = None
     """The name of the draft, if anything was added to it."""
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @dataclass(frozen=True, slots=True)

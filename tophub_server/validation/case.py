@@ -1,18 +1,17 @@
 """What an engine is given. Each module of `engines` has `validate(case) -> Verdict`."""
 
+import base64
+import pickle
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec, cast
-
-import msgspec
+from typing import ParamSpec, cast
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Record
-from tophub_server.core.records.keys import freeze
-from tophub_server.core.targets import Target, parse_target
+from tophub_server.core.targets import Target
 from tophub_server.core.verdicts import OUTCOMES, Code, Verdict
 from tophub_server.execution.protocol import Refusal
 
@@ -27,8 +26,8 @@ class ValidationOptions:
     listing: bool = False
     """Put the generated program into the verdict's metrics, as `listing`."""
     vta_config: str | None = None
-    """The text of a `vta_config.json` that overrides the target's model."""
-    device_model: str | None = None
+    """The text of a `vta_config.json` that overrides the target's `-model`."""
+    device: str | None = None
     """The operator's word that this machine, or the RPC server, is the device of this `-model`."""
     python: str | None = None
     """The interpreter of the user's own TVM. If set, the `legacy` engine does the work."""
@@ -57,23 +56,9 @@ class Case:
     module: bytes | None = None
     """The workload line of a MetaSchedule record."""
 
-    def to_json(self) -> dict[str, Any]:
-        parts = {"record": self.record, "signature": self.signature, "options": self.options}
-        return dict(msgspec.to_builtins({**parts, "module": self.module}))
-
-    @classmethod
-    def from_json(cls, document: dict[str, Any]) -> "Case":
-        """JSON has no tuples, so the values of keys and knobs are frozen again."""
-        record = msgspec.convert(document["record"], Record)
-        knobs = tuple(knob._replace(value=freeze(knob.value)) for knob in record.config.knobs)
-        signature = msgspec.convert(document["signature"], Signature)
-        return cls(
-            replace(record, key=freeze(record.key), config=replace(record.config, knobs=knobs)),
-            signature.with_fields((name, freeze(value)) for name, value in signature.fields),
-            parse_target(record.target),
-            msgspec.convert(document["options"], ValidationOptions),
-            msgspec.convert(document["module"], bytes | None),
-        )
+    def packed(self) -> str:
+        """The case for a child of ours. JSON would lose the tuples of its key and knobs."""
+        return base64.b64encode(pickle.dumps(self)).decode()
 
 
 def verdict_of(refusal: Refusal) -> Verdict:

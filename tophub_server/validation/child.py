@@ -1,6 +1,8 @@
 """What a validation child serves: it hands each case to its engine."""
 
+import base64
 import importlib
+import pickle
 from typing import Any
 
 import msgspec
@@ -12,9 +14,9 @@ from tophub_server.validation.case import Case, refusals_as_verdicts
 _OPTIONAL_MODULES = ("tvm", "tvm_ffi", "nvidia")
 
 
-def judge(engine: str, case: dict[str, Any]) -> Any:
+def judge(engine: str, case: str) -> Any:
     """The verdict as strict JSON, in which NaN is null."""
-    verdict = _verdict(engine, Case.from_json(case))
+    verdict = _verdict(engine, pickle.loads(base64.b64decode(case)))
     return msgspec.json.decode(msgspec.json.encode(verdict, enc_hook=_as_python))
 
 

@@ -69,6 +69,12 @@ def operator_inputs(operator: Operator, seed: int) -> list[Array]:
     return seeded_inputs(operator.operands, seed, operator.out_dtype)
 
 
+def inputs_of_a_function(tensors: Sequence[Tensor], seed: int) -> list[Array]:
+    """Wide integers may be indices, as in an embedding, so they are only 0 or 1."""
+    arrays = seeded_inputs(tensors, seed)
+    return [array & 1 if array.dtype.name in ("int32", "int64") else array for array in arrays]
+
+
 def poisoned(shape: Sequence[int], dtype: str) -> Array:
     """An output buffer in which a cell that is never written shows."""
     fill = np.iinfo(dtype).max - 2 if is_integer(dtype) else math.nan

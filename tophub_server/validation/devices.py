@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tophub_server.core.targets import UNKNOWN_MODEL, Target
-from tophub_server.core.targets.gpu_limits import plain_model
+from tophub_server.core.targets.gpu_limits import plain_name
 from tophub_server.core.targets.processors import Processor
 
 LlvmOptions = tuple[tuple[str, str], ...]
@@ -23,15 +23,15 @@ class GpuAtHand:
     def arch(self) -> str:
         return "sm_" + self.version.replace(".", "")
 
-    def is_device_of(self, target: Target, device_model: str | None = None) -> bool:
+    def is_device_of(self, target: Target, declared: str | None = None) -> bool:
         """Whether a target names this GPU, by its own name or by the operator's word for it."""
         if (
             target.kind == "cuda"
             and target.options.get("arch", self.arch).rstrip("af") != self.arch
         ):
             return False
-        is_it = plain_model(target.model) in (UNKNOWN_MODEL, plain_model(self.name))
-        return is_it or is_named(target, device_model)
+        is_it = plain_name(target.model) in (UNKNOWN_MODEL, plain_name(self.name))
+        return is_it or is_named(target, declared)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +47,16 @@ class CpuSetup:
     """A clause for the verdict."""
 
 
-def setup_for(target: Target, processor: Processor, device_model: str | None = None) -> CpuSetup:
-    """Choose the code to build. `device_model` is the operator's word for what `processor` is."""
+def setup_for(target: Target, processor: Processor, declared: str | None = None) -> CpuSetup:
+    """Choose the code to build. `declared` is the operator's word for what `processor` is."""
     name = processor.name
     own = tuple((dict(own_options(target)) | {"mtriple": processor.triple}).items())
     elsewhere = f"ran on {name}, so the times are not those of {_wanted(target)}"
     if not _runs_its_code(target, processor):
         native = {"mtriple": processor.triple} | ({"mcpu": processor.cpu} if processor.cpu else {})
         return CpuSetup("host", tuple(native.items()), False, name, elsewhere)
-    if device_model == target.model != UNKNOWN_MODEL:
-        why = f"ran on {name}, declared to be the device {device_model}"
+    if declared == target.model != UNKNOWN_MODEL:
+        why = f"ran on {name}, declared to be the device {declared}"
     elif processor.cpu and target.options.get("mcpu") == processor.cpu:
         why = f"ran on {name}, the processor that its target names"
     elif target.model == UNKNOWN_MODEL and "mcpu" not in target.options:
@@ -70,9 +70,9 @@ def own_options(target: Target) -> LlvmOptions:
     return tuple((name, target.options[name]) for name in _CODE_OPTIONS if name in target.options)
 
 
-def is_named(target: Target, device_model: str | None) -> bool:
+def is_named(target: Target, declared: str | None) -> bool:
     """Whether the operator's word for a device is the target's `-model` or `-mcpu`."""
-    return bool(device_model) and device_model in (target.model, target.options.get("mcpu"))
+    return bool(declared) and declared in (target.model, target.options.get("mcpu"))
 
 
 def has_architecture(target: Target, processor: Processor) -> bool:

@@ -16,8 +16,6 @@ MAX_BYTES = 1 << 30
 MAX_STEPS = 2 * 10**10
 """The unscheduled function takes a few nanoseconds for each."""
 
-_INDEX_TYPES = ("int32", "int64")
-
 
 RunOnce = Callable[[list[Array]], list[Array]]
 """Runs a function once, and gives what each argument then holds."""
@@ -90,7 +88,7 @@ def pose(function: Function, build: Callable[[], RunOnce], seed: int) -> KnownAn
     """Run the unscheduled function, which `build` compiles for this machine."""
     _check_size(function)
     reference = build()
-    inputs = _inputs([Tensor(*tensor) for tensor in function.tensors], seed)
+    inputs = compare.inputs_of_a_function([Tensor(*tensor) for tensor in function.tensors], seed)
     expected = reference(inputs)
     if any(np.isnan(array).any() for array in expected):
         # A root or a logarithm was given negative numbers.
@@ -140,9 +138,3 @@ def _sensitivity(
             change = np.abs(moved.astype("float64") - expected[number])
         moves[number] = float(change.max(initial=0.0, where=np.isfinite(change))) * epsilon / step
     return moves
-
-
-def _inputs(tensors: list[Tensor], seed: int) -> list[Array]:
-    """Wide integers may be indices, as in an embedding, so they are only 0 or 1."""
-    arrays = compare.seeded_inputs(tensors, seed)
-    return [array & 1 if array.dtype.name in _INDEX_TYPES else array for array in arrays]

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, cast
+from typing import cast
 
 import msgspec
 
@@ -49,7 +49,7 @@ class RunnerSettings:
             raise BadInput(f"the time limit must be above zero, and is {self.timeout:g}")
 
 
-class Runner:
+class Runner(AbstractContextManager["Runner"]):
     """Children start when needed and stay until `close`. Several threads may share a runner."""
 
     def __init__(
@@ -74,9 +74,6 @@ class Runner:
         ]
         self._idle = list(self._children)
         self._closed = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -161,7 +158,7 @@ class Runner:
         with self._idle_child() as child:
             if fresh:
                 child.stop()
-            doubtful, case = child.is_warm, work.case.to_json()
+            doubtful, case = child.is_warm, work.case.packed()
             try:
                 answer = child.call("judge", engine=work.engine, case=case, limits=self._limits)
                 verdict = msgspec.convert(answer, Verdict)

@@ -10,8 +10,8 @@ from tophub_server.vta.lowering import VtaProgram
 MAX_INSTRUCTIONS = 20_000
 
 
-def listing(program: VtaProgram, limit: int = MAX_INSTRUCTIONS) -> str:
-    return "\n".join([*_uops(program), "", *_instructions(program, limit)])
+def listing(program: VtaProgram) -> str:
+    return "\n".join([*_uops(program), "", *_instructions(program)])
 
 
 def _uops(program: VtaProgram) -> Iterator[str]:
@@ -21,16 +21,16 @@ def _uops(program: VtaProgram) -> Iterator[str]:
         yield f"{index:6}  dst={fields['dst']} src={fields['src']} wgt={fields['wgt']}"
 
 
-def _instructions(program: VtaProgram, limit: int) -> Iterator[str]:
-    stream, shown = program.stream, program.stream[:limit]
+def _instructions(program: VtaProgram) -> Iterator[str]:
+    stream, shown = program.stream, program.stream[:MAX_INSTRUCTIONS]
     yield f"{len(stream):,} instructions for VTA {program.isa.hardware.name}"
     for index, (words, queue) in enumerate(zip(shown.tolist(), queues(shown), strict=True)):
         fields = program.isa.decode(*words)
         tokens = " ".join(token for token in TOKENS if fields[token])
         line = f"{index:6}  {Unit(queue).name.lower():7}  {tokens:18}  {_operation(fields)}"
         yield line.rstrip()
-    if len(stream) > limit:
-        yield f"… and {len(stream) - limit:,} more"
+    if len(stream) > MAX_INSTRUCTIONS:
+        yield f"… and {len(stream) - MAX_INSTRUCTIONS:,} more"
 
 
 def _operation(fields: dict[str, int]) -> str:

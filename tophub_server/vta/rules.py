@@ -23,16 +23,12 @@ _MAX_ITERATIONS = (1 << 14) - 1
 def check(signature: Signature, config: Config | None, target: Target) -> list[Violation]:
     """The rules that a record breaks, refusals first; none for a template that is not VTA's.
 
+    No config means TVM's default: every tile 1, and no threads.
     If the target's `-model` does not describe the hardware, only what holds on any hardware counts.
     """
     hardware = from_model(target.model)
     faults = faults_on(hardware, signature, config)
     return [fault for fault in faults if not (hardware.assumed and fault.depends_on_hardware)]
-
-
-def default_faults(signature: Signature, target: Target) -> list[Violation]:
-    """The rules that TVM's default config breaks: every tile 1, and no threads."""
-    return check(signature, None, target)
 
 
 def faults_on(

@@ -5,10 +5,9 @@ from dataclasses import replace
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support.sample_keys import record, sample_arguments, sample_key
+from tests.support.sample_keys import migrate, record, sample_arguments, sample_key
 from tophub_server.core.lint import lint, unusable
 from tophub_server.core.lint.rules import Workload, key_findings
-from tophub_server.core.migrate import migrate
 from tophub_server.core.records import Config, Knob
 from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, RELEASES, Registry, format01
 from tophub_server.formats import autotvm, log

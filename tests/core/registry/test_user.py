@@ -2,10 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sample_keys import CUDA_KNOBS, conv_key, record
+from tests.support.sample_keys import CUDA_KNOBS, conv_key, migrate, record
 from tophub_server.core.errors import BadInput
 from tophub_server.core.lint import lint
-from tophub_server.core.migrate import migrate
 from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, Release
 
 QGEMM = """

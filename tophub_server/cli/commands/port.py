@@ -1,7 +1,6 @@
 from collections import defaultdict
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 import typer
 
@@ -16,11 +15,7 @@ from tophub_server.formats.text import read_document
 _LINES_SHOWN = 5
 
 
-class Epilogue(StrEnum):
-    NONE = "none"
-    BIAS = "bias"
-    RELU = "relu"
-    BIAS_RELU = "bias+relu"
+Epilogue = Literal["none", "bias", "relu", "bias+relu"]
 
 
 def port(
@@ -49,7 +44,8 @@ def port(
     # TVM is an optional extra, which --help and the checks above do without.
     from tophub_server.autotvm.port.offline import port_log
 
-    epilogues = [() if each == "none" else tuple(each.split("+")) for each in fuse or Epilogue]
+    names = fuse or get_args(Epilogue)
+    epilogues = [() if each == "none" else tuple(each.split("+")) for each in names]
     ported = port_log(log.records, target, epilogues, read_document(model) if model else None)
     if ported.functions:
         write_database(output, ported.stream)

@@ -80,24 +80,6 @@ def file_names(release: Release) -> dict[str, str]:
     return {package: f"{package}.log" for package in _PINS_OF_05}
 
 
-def _fill(
-    client: Client,
-    folder: Path,
-    release: Release,
-    sources: Sequence[str],
-    offline: bool,
-    team: str | None,
-) -> list[File]:
-    """Everything is downloaded before anything is written, and each file is replaced whole."""
-    names = file_names(release)
-    wanted = _by_package(sources, names, release) or {package: package for package in names}
-    fetched = [
-        _fetch(client, source, names[name], release, team) for name, source in wanted.items()
-    ]
-    folder.mkdir(parents=True, exist_ok=True)
-    return [file._replace(status=_store(folder / file.name, log, offline)) for file, log in fetched]
-
-
 def _by_package(sources: Sequence[str], names: dict[str, str], release: Release) -> dict[str, str]:
     wanted: dict[str, str] = {}
     for source in sources:
@@ -190,7 +172,12 @@ def sync(
     folder = (folder or DEFAULT_FOLDER).expanduser().absolute()
     client = _client(channel["url"] if channel else None)
     team = team or (channel["team"] if channel else None)
-    files = _fill(client, folder, release, packages or [], offline, team)
+    names = file_names(release)
+    wanted = _by_package(packages or [], names, release) or {package: package for package in names}
+    # Everything is downloaded before anything is written, and each file is replaced whole.
+    fetched = [_fetch(client, source, names[n], release, team) for n, source in wanted.items()]
+    folder.mkdir(parents=True, exist_ok=True)
+    files = [f._replace(status=_store(folder / f.name, log, offline)) for f, log in fetched]
     if as_json:
         document = [file._asdict() for file in files]
         print_json({"folder": str(folder), "for_tvm": str(release), "files": document})

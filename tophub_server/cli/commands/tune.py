@@ -1,17 +1,16 @@
 import signal
-import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from tophub_server.cli import remote
-from tophub_server.cli.display import print_table, progress_bar
-from tophub_server.cli.options import Json
+from tophub_server.cli.display import print_table, progress_with_notes
+from tophub_server.cli.options import Json, Rpc
 from tophub_server.cli.output import (
     ANSWER_IS_NO,
     errors_name,
@@ -23,6 +22,7 @@ from tophub_server.client import Client
 from tophub_server.core.errors import BadInput
 from tophub_server.core.terminal import printable
 from tophub_server.core.tuned import Tuned
+from tophub_server.core.verdicts import Engine
 from tophub_server.tuning import as_a_job, run
 from tophub_server.tuning.incumbents import own_source
 from tophub_server.tuning.misses import open_misses
@@ -37,7 +37,6 @@ from tophub_server.tuning.values import (
 
 _INTERRUPTED = 130
 _MOST_THREADS = 4096
-_SECONDS_BETWEEN_LINES = 30
 
 
 def tune(
@@ -71,15 +70,13 @@ def tune(
         typer.Option(metavar="NAME=1x64", help="Fix an input's open axes; repeatable."),
     ] = None,
     engine: Annotated[
-        Literal["current", "legacy"],
+        Engine,
         typer.Option(help="legacy tunes AutoTVM misses, with your own TVM."),
     ] = "current",
     python: Annotated[
         str | None, typer.Option(metavar="EXE", help="The interpreter of the legacy engine.")
     ] = None,
-    rpc: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Run on this TVM RPC server.")
-    ] = None,
+    rpc: Rpc = None,
     device: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Your word that the machine is this -model or -mcpu."),
@@ -116,7 +113,8 @@ def tune(
     for stop in (signal.SIGINT, signal.SIGTERM):  # A shell's background job starts deaf to SIGINT.
         signal.signal(stop, signal.default_int_handler)
     try:
-        with _progress() as show:
+        with progress_with_notes("Finding the kernels") as bar:
+            show = partial(_show_progress, bar)
             kernels = _kernels_of(model, shape or [], target, options, client) if model else None
             if on_server:
                 result = as_a_job.tune(kernels, options, engine, client, show, note)
@@ -132,7 +130,7 @@ def tune(
         raise BadInput(f"{model} cannot be tuned here: {result.skipped[0].reason}")
     for reason, count in Counter(each.reason for each in result.skipped).items():
         note(f"Left {count} open: {reason}.")
-    print_json(result.to_json()) if as_json else _show(result, options)
+    print_json(asdict(result)) if as_json else _show(result, options)
     if result.kernels and all(each.after_s is None for each in result.kernels):
         raise typer.Exit(ANSWER_IS_NO)
 
@@ -153,22 +151,9 @@ def _kernels_of(
         return kernels_of(module, tvm_target, own_source(options, client), client)
 
 
-@contextmanager
-def _progress() -> Iterator[Callable[[TuningProgress], None]]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    with progress_bar() as bar:
-        task, last_line = bar.add_task("Finding the kernels", total=None), time.monotonic()
-
-        def show(now: TuningProgress) -> None:
-            nonlocal last_line
-            text = f"{now.stage.capitalize()}: {now.trials} trials, {now.speedup:.2f}× so far"
-            description = f"{text}; {printable(now.kernel)[:32]:32}"
-            bar.update(task, description=description, total=1, completed=now.share)
-            if not sys.stderr.isatty() and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                note(text)
-
-        yield show
+def _show_progress(show: Callable[[str, float, str], None], now: TuningProgress) -> None:
+    text = f"{now.stage.capitalize()}: {now.trials} trials, {now.speedup:.2f}× so far"
+    show(text, now.share, f"; {printable(now.kernel)[:32]:32}")
 
 
 def _show(result: TuningResult, options: TuningOptions) -> None:
@@ -176,15 +161,7 @@ def _show(result: TuningResult, options: TuningOptions) -> None:
     if not kernels:
         say("There is nothing to tune on this device. Nothing was published.")
         return
-    headers = (
-        "KernelToTune",
-        "Calls",
-        "Trials",
-        "Before, ms",
-        "After, ms",
-        "Speedup",
-        "TuningResult",
-    )
+    headers = ("Kernel", "Calls", "Trials", "Before, ms", "After, ms", "Speedup", "Result")
     print_table(headers, map(_row, kernels))
     say()
     for each in kernels:

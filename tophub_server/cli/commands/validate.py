@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,30 +12,22 @@ import msgspec
 import typer
 
 from tophub_server.cli import remote
-from tophub_server.cli.display import print_table, progress_bar
-from tophub_server.cli.options import Json, Source, Templates
+from tophub_server.cli.display import print_table, progress_bar, progress_with_notes
+from tophub_server.cli.options import Json, Rpc, Source, Templates
 from tophub_server.cli.output import ANSWER_IS_NO, COULD_NOT_RUN, errors_name, note, print_json, say
 from tophub_server.cli.sources import FileSource, StoredSource, open_source, readable_log
 from tophub_server.core.errors import BadInput
 from tophub_server.core.records import Record
-from tophub_server.core.verdicts import Verdict
+from tophub_server.core.verdicts import Engine, Verdict
 from tophub_server.formats.log import Log
 from tophub_server.formats.text import read_text
 from tophub_server.service.templates import load_registry
 from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.packing import write_archive
-from tophub_server.validation.runner import Runner, RunnerSettings
+from tophub_server.validation.runner import DEFAULT_TIMEOUT, Runner, RunnerSettings
 from tophub_server.vta.hardware import from_config
 
 _POLL_SECONDS = 1
-_NOTE_SECONDS = 30
-"""Without a terminal for a progress bar, a line on stderr is this far from the next."""
-TIMEOUT = 300.0
-
-
-class EngineName(StrEnum):
-    current = "current"
-    legacy = "legacy"
 
 
 def validate(
@@ -46,7 +37,7 @@ def validate(
         typer.Option("--line", metavar="N", help="Only this line. May be repeated."),
     ] = None,
     engine: Annotated[
-        EngineName | None,
+        Engine | None,
         typer.Option(help="current, or legacy: your own TVM, up to 0.19. Default: both, in turn."),
     ] = None,
     python: Annotated[
@@ -55,9 +46,7 @@ def validate(
             metavar="EXE", help="The legacy engine's interpreter. Default: TOPHUB_LEGACY_PYTHON."
         ),
     ] = None,
-    rpc: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Run on this TVM RPC server.")
-    ] = None,
+    rpc: Rpc = None,
     device_model: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="This machine, or the RPC server, is that -model."),
@@ -79,7 +68,7 @@ def validate(
     jobs: Annotated[
         int | None, typer.Option("--jobs", "-j", min=1, max=1024, help="Default: one a core.")
     ] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds for one record.")] = TIMEOUT,
+    timeout: Annotated[float, typer.Option(help="Seconds for one record.")] = DEFAULT_TIMEOUT,
     memory: Annotated[
         int | None, typer.Option(min=1, metavar="MIB", help="Memory for one child process.")
     ] = None,
@@ -105,7 +94,7 @@ def validate(
         if isinstance(opened, FileSource):
             raise BadInput("--on-server takes package[@version]; for a file, upload --validate")
         local = (python, rpc, device_model, vta_config, listing, jobs, memory, seed, journal)
-        if any(local) or pack or timeout != TIMEOUT:
+        if any(local) or pack or timeout != DEFAULT_TIMEOUT:
             raise BadInput("--on-server goes with --line, --engine and --strict alone")
         records, verdicts = _on_server(source, engine, lines)
     else:
@@ -114,7 +103,7 @@ def validate(
             rpc=rpc,
             listing=listing,
             vta_config=_read_vta_config(vta_config) if vta_config else None,
-            device_model=device_model,
+            device=device_model,
             python=_interpreter(engine, python),
             spare_python=_spare_interpreter(engine, python),
             pack_arch=pack_arch,
@@ -181,17 +170,12 @@ def _with_progress(
     runner: Runner, records: Sequence[Record], modules: Mapping[bytes, bytes]
 ) -> list[Verdict]:
     counts: Counter[str] = Counter()
-    last_note = time.monotonic()
-    with progress_bar() as bar:
-        task = bar.add_task("Validating", total=len(records))
+    with progress_with_notes("Validating") as show:
 
         def advance(_: Record, verdict: Verdict) -> None:
-            nonlocal last_note
             counts[verdict.verdict] += 1
-            bar.update(task, advance=1, description=_tally(counts))
-            if bar.disable and time.monotonic() - last_note > _NOTE_SECONDS:
-                note(f"{counts.total():,} of {len(records):,}: {_tally(counts)}")
-                last_note = time.monotonic()
+            done, total = counts.total(), len(records)
+            show(f"{done:,} of {total:,}: {_tally(counts)}", done / total, "")
 
         return runner.validate(records, modules, advance)
 

@@ -10,7 +10,7 @@ import numpy as np
 Point = Mapping[Any, Any]
 """A value for each block variable: a number, or an array of them."""
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -23,7 +23,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "EQ": operator.eq,
     "And": np.logical_and,
 }
-_WITHOUT_ROUNDING = {**_OPERATORS, "FloorDiv": operator.truediv}
+_WITHOUT_ROUNDING = {**OPERATORS, "FloorDiv": operator.truediv}
 
 
 class Unrecognised(Exception):
@@ -66,7 +66,7 @@ class Operand:
 
     def read(self, point: Point) -> tuple[list[Any], Any]:
         """The index into `source`, and whether it is read rather than taken as zero."""
-        return self._follow(point, _OPERATORS)
+        return self._follow(point, OPERATORS)
 
     def slopes(self, origin: Point, variable: Any) -> list[float]:
         """How far the index moves on each axis as `variable` grows by one, without rounding."""

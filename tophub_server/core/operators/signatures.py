@@ -36,10 +36,7 @@ class Signature(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     fields: tuple[tuple[str, Any], ...]
 
     def __getitem__(self, name: str) -> Any:
-        for field, value in self.fields:
-            if field == name:
-                return value
-        raise KeyError(name)
+        return dict(self.fields)[name]
 
     def get(self, name: str, default: Any = None) -> Any:
         for field, value in self.fields:

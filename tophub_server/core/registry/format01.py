@@ -126,10 +126,6 @@ for _ancestor in ANCESTORS:
     ).append(_ancestor)
 
 
-def is_legacy_operator(name: Any) -> bool:
-    return name in _WORKLOADS
-
-
 def ancestor_of(template: str) -> Ancestor | None:
     return _BY_TEMPLATE.get(template)
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Literal
 
 from tophub_server.core.errors import BadInput
-from tophub_server.core.targets.gpu_limits import CUDA_KINDS, known_limits, plain_model
+from tophub_server.core.targets.gpu_limits import CUDA_KINDS, known_limits, plain_name
 from tophub_server.core.targets.parsing import UNKNOWN_MODEL, Target, parse_target
 from tophub_server.core.targets.processors import Processor, processor_of
 from tophub_server.core.targets.tags import TAGS
@@ -29,7 +29,7 @@ _GPU_FAMILIES = {
 """The family of a GPU, by a target's key or kind."""
 _IMPLIED_FEATURES = re.compile(r"[+-](neon|fp-armv8|vfp.*|thumb2|sse2?)")
 """These features are part of the architecture, or show in its vectors."""
-_VTA_BUILD = re.compile(r"\d+x\d+_i\d+w\d+a\d+(_\d+){4}$")
+VTA_BUILD = re.compile(r"\d+x\d+_i\d+w\d+a\d+(_\d+){4}$")
 _DEFAULT_VTA_BUILD = "1x16_i8w8a32_15_15_18_17"
 
 
@@ -58,7 +58,7 @@ def _device_of(text: str) -> Device:
     processor = processor_of(target)
     traits: tuple[str, ...]
     if target.model != UNKNOWN_MODEL:
-        spelled = plain_model(target.model) if "gpu" in target.keys else ""
+        spelled = plain_name(target.model) if "gpu" in target.keys else ""
         name, traits = target.model, (spelled or target.model.lower(),)
     elif processor:
         name, traits = _describe_cpu(target, processor)
@@ -109,7 +109,7 @@ def hardware_of(target: Target) -> str:
     if "gpu" in target.keys:
         return f"{_gpu_family(target) or target.kind} GPU"
     if "vta" in target.keys:
-        build = _VTA_BUILD.search(target.model)
+        build = VTA_BUILD.search(target.model)
         return f"VTA {build[0] if build else _DEFAULT_VTA_BUILD}"
     return target.options.get("device", target.kind)
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from tophub_server.core.operators.signatures import Signature
-from tophub_server.core.records import Config, UnusableConfig
+from tophub_server.core.records import Config
 from tophub_server.core.targets import Target
 from tophub_server.core.targets.kinds import KINDS
 from tophub_server.core.targets.launches import Extents, Launch, planned_launch
@@ -76,14 +76,14 @@ def nvidia(name: str, arch: str | None) -> GpuLimits:
     return replace(limits, with_dynamic_bytes=dynamic)
 
 
-def plain_model(device: str) -> str:
+def plain_name(device: str) -> str:
     """Gives one spelling of a device's name for `tx2`, `jetson-tx2` and `Jetson_TX2`."""
     return _BRANDS.sub("", device.lower())
 
 
 _KNOWN_GPUS: dict[str, GpuLimits] = {
     **{
-        plain_model(name): nvidia(name, arch)
+        plain_name(name): nvidia(name, arch)
         for arch, names in _NVIDIA_GPUS.items()
         for name in names.split()
     },
@@ -94,7 +94,7 @@ _KNOWN_GPUS: dict[str, GpuLimits] = {
 def known_limits(target: Target) -> GpuLimits | None:
     """The table's entry for a target's `-model`, tag or processor."""
     names = (target.model, target.options.get("tag", ""), target.options.get("mcpu", ""))
-    return next(filter(None, (_KNOWN_GPUS.get(plain_model(name)) for name in names)), None)
+    return next(filter(None, (_KNOWN_GPUS.get(plain_name(name)) for name in names)), None)
 
 
 @lru_cache(maxsize=256)
@@ -173,7 +173,7 @@ def launch_faults(
     if "gpu" not in target.keys:
         return []
     launches = [Launch.from_json(kernel) for kernel in (metrics or {}).get("kernels", ())]
-    if not launches and (planned := _planned(signature, config)):
+    if not launches and (planned := planned_launch(signature, config)):
         launches = [planned]
     limits = limits_of(target)
     return [fault for launch in launches for fault in exceeded_limits(launch, limits)]
@@ -184,7 +184,7 @@ def register_warning(signature: Signature, config: Config, target: Target) -> st
 
     Only the compiler knows how many a kernel takes, so this is for records without a verdict.
     """
-    limits, launch = limits_of(target), _planned(signature, config)
+    limits, launch = limits_of(target), planned_launch(signature, config)
     if launch is None or limits.registers is None:
         return None
     each = limits.registers // block_registers(launch.threads, 8) * 8
@@ -194,10 +194,3 @@ def register_warning(signature: Signature, config: Config, target: Target) -> st
         f"{limits.name} leaves each of its {launch.threads:,} threads only {each} registers, "
         "which many kernels exceed; validate the record to have them counted"
     )
-
-
-def _planned(signature: Signature, config: Config) -> Launch | None:
-    try:
-        return planned_launch(signature, config)
-    except UnusableConfig:
-        return None

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.operators.signatures import Signature
-from tophub_server.core.records import Config
+from tophub_server.core.records import Config, UnusableConfig
 
 Extents = tuple[int, int, int]
 """The extents along x, y and z."""
@@ -44,9 +46,7 @@ class Launch:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Launch":
-        grid, block = tuple(data["grid"]), tuple(data["block"])
-        registers, dynamic = data.get("registers"), data.get("dynamic_bytes", 0)
-        return cls(grid, block, data["shared_bytes"], registers, dynamic)
+        return msgspec.convert(data, cls)
 
 
 class _Tile(NamedTuple):
@@ -57,19 +57,20 @@ class _Tile(NamedTuple):
 
 
 def planned_launch(signature: Signature, config: Config) -> Launch | None:
-    """The launch that a config decides, or `None` for a template whose launch is not known.
+    """The launch that a config decides, or `None` for a template or config that tells none.
 
     Grid and block are exact. Shared memory is exact if the tiles divide their axes and no block
     straddles two groups, and otherwise a lower bound. So are the registers: one for each sum that
-    a thread keeps. Raises `UnusableConfig`.
+    a thread keeps.
     """
     plan = PLANS.get(signature.template)
     if plan is None or signature.family == "unknown":
         return None
     conv = Convolution.of(signature)
-    if not is_plain(conv):
+    try:
+        return plan(conv, config) if is_plain(conv) else None
+    except UnusableConfig:
         return None
-    return plan(conv, config)
 
 
 def is_plain(conv: Convolution) -> bool:

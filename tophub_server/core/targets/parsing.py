@@ -83,7 +83,7 @@ class Target:
             document = {**json.loads(self.text), **changes}
             return json.dumps({name: v for name, v in document.items() if v is not None})
         options = {**self.options, **changes}
-        return _render(self.kind, {name: v for name, v in options.items() if v is not None})
+        return render(self.kind, {name: v for name, v in options.items() if v is not None})
 
     def loadable(self) -> str:
         """The target's text, without retired options if TVM 0.19 would abort on them."""
@@ -129,9 +129,9 @@ def _parse(text: str) -> Target:
         and declared.defaults.get(name) != value
         and not (name == "tag" and value in TAGS)
     }
-    identity = _render(kind, {"keys": ",".join(keys), "model": model, **telling})
+    identity = render(kind, {"keys": ",".join(keys), "model": model, **telling})
     tables = (*[f"-model={model}"] * (model != UNKNOWN_MODEL), *keys) or (identity,)
-    spelling = _render(kind, dict(sorted(written)))
+    spelling = render(kind, dict(sorted(written)))
     return Target(identity, kind, keys, model, options, spelling, text, tables)
 
 
@@ -241,5 +241,5 @@ def _is_arm(options: Mapping[str, str]) -> bool:
     return triple.startswith(("arm", "aarch64"))
 
 
-def _render(kind: str, options: Mapping[str, str]) -> str:
+def render(kind: str, options: Mapping[str, str]) -> str:
     return " ".join([kind, *(f"-{name}={shlex.quote(value)}" for name, value in options.items())])

@@ -1,6 +1,8 @@
 """A version's operators against devices: what each device gets when it asks for its own."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from fastapi import Query
 
 from tophub_server.core.records.index import Entry
 from tophub_server.core.targets import Target, parse_asked_target, parse_target
@@ -9,6 +11,7 @@ from tophub_server.dashboard.documents.library import Library
 from tophub_server.dashboard.documents.operators import choices, counts_by
 from tophub_server.dashboard.documents.paging import Page
 from tophub_server.dashboard.documents.survey import shown_signature
+from tophub_server.dashboard.site import PageNumber, SiteLibrary
 from tophub_server.store.versions import Version
 
 OPERATORS_PER_PAGE = 25
@@ -16,7 +19,12 @@ DEVICES_SHOWN = 8
 
 
 def coverage(
-    library: Library, package: str, number: str, operator: str, target: str, page_number: int
+    library: SiteLibrary,
+    package: str,
+    number: Annotated[str, Query(alias="version")] = "",
+    operator: str = "",
+    target: str = "",
+    page_number: PageNumber = 1,
 ) -> dict[str, Any]:
     """The columns are the device of `target`, if given, and those with the most records."""
     version = library.service.catalog.refresh().version(package, number or None)

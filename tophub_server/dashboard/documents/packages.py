@@ -10,6 +10,7 @@ from tophub_server.dashboard.documents.library import LINTED_RECORDS, Library
 from tophub_server.dashboard.documents.operators import counts_by
 from tophub_server.dashboard.documents.paging import PAGE_SIZE, Page
 from tophub_server.dashboard.documents.survey import spans
+from tophub_server.dashboard.site import PageNumber, SiteLibrary
 from tophub_server.service.checks import by_severity
 from tophub_server.store.versions import Version
 
@@ -17,18 +18,18 @@ VERSIONS_PER_PAGE = 10
 EVENTS_SHOWN = 5
 
 
-def package_list(library: Library, page_number: int) -> dict[str, Any]:
+def package_list(library: SiteLibrary, number: PageNumber = 1) -> dict[str, Any]:
     catalog = library.service.catalog.refresh()
     names = catalog.packages(even_drafted=True)
-    page = Page.of(len(names), page_number)
+    page = Page.of(len(names), number)
     listed: list[dict[str, Any]] = []
-    for name in page.take(names):
-        newest = catalog.newest(name)
+    for package in page.take(names):
+        newest = catalog.newest(package)
         listed.append(
             {
-                "package": name,
-                "versions": len(catalog.history(name)),
-                "drafts": len(catalog.drafts(name)),
+                "package": package,
+                "versions": len(catalog.history(package)),
+                "drafts": len(catalog.drafts(package)),
                 "newest": _overview(library, newest) if newest else None,
             }
         )
@@ -36,22 +37,22 @@ def package_list(library: Library, page_number: int) -> dict[str, Any]:
     return {"packages": listed, "page": page, "pending": pending}
 
 
-def package_history(library: Library, name: str, page_number: int) -> dict[str, Any]:
+def package_history(library: SiteLibrary, package: str, number: PageNumber = 1) -> dict[str, Any]:
     catalog = library.service.catalog.refresh()
-    versions, newest = catalog.history(name), catalog.newest(name)
-    page = Page.of(len(versions), page_number, VERSIONS_PER_PAGE)
+    versions, newest = catalog.history(package), catalog.newest(package)
+    page = Page.of(len(versions), number, VERSIONS_PER_PAGE)
     timeline = [_step(library, versions, version) for version in page.take(versions[::-1])]
     overview = _overview(library, newest) if newest else None
-    events, event_count = catalog.events(name, EVENTS_SHOWN, 0)
+    events, event_count = catalog.events(package, EVENTS_SHOWN, 0)
     return {
-        "package": name,
-        "pinned": PINNED_PACKAGES.get(name),
+        "package": package,
+        "pinned": PINNED_PACKAGES.get(package),
         "newest": overview,
         "drafts": [
             draft._asdict() | {"version": str(DraftName(draft.name))}
-            for draft in catalog.drafts(name)
+            for draft in catalog.drafts(package)
         ],
-        "events": [event._asdict() for event in events],
+        "events": events,
         "event_count": event_count,
         "versions": timeline,
         "page": page,
@@ -60,28 +61,28 @@ def package_history(library: Library, name: str, page_number: int) -> dict[str, 
     }
 
 
-def event_log(library: Library, name: str, page_number: int) -> dict[str, Any]:
+def event_log(library: SiteLibrary, package: str, number: PageNumber = 1) -> dict[str, Any]:
     catalog = library.service.catalog.refresh()
-    page = Page.of(catalog.events(name, 1, 0)[1], page_number)
-    events, _ = catalog.events(name, PAGE_SIZE, page.offset)
-    return {"package": name, "events": [event._asdict() for event in events], "page": page}
+    page = Page.of(catalog.events(package, 1, 0)[1], number)
+    events, _ = catalog.events(package, PAGE_SIZE, page.offset)
+    return {"package": package, "events": events, "page": page}
 
 
 def version_details(
-    library: Library, name: str, number: str, code: str, page_number: int
+    library: SiteLibrary, package: str, version: str, code: str = "", number: PageNumber = 1
 ) -> dict[str, Any]:
     """The version with a page of its findings, of one `code` if that is not empty."""
     catalog = library.service.catalog.refresh()
-    version = catalog.version(name, number)
-    findings = [f for f in library.findings(version) or () if code in ("", f.code)]
+    shown = catalog.version(package, version)
+    findings = [f for f in library.findings(shown) or () if code in ("", f.code)]
     findings.sort(key=by_severity)
-    page = Page.of(len(findings), page_number)
-    document = _overview(library, version) | _step(library, catalog.versions(name), version)
-    is_linted = version.content.records <= LINTED_RECORDS
-    told = catalog.findings(version) if is_linted and version.origin != "import" else []
+    page = Page.of(len(findings), number)
+    document = _overview(library, shown) | _step(library, catalog.versions(package), shown)
+    is_linted = shown.content.records <= LINTED_RECORDS
+    told = catalog.findings(shown) if is_linted and shown.origin != "import" else []
     return document | {
         "code": code,
-        "is_newest": version == catalog.newest(name),
+        "is_newest": shown == catalog.newest(package),
         "is_linted": is_linted,
         "findings": [finding.to_json() for finding in page.take(findings)],
         "told": [finding.to_json() for finding in told[:PAGE_SIZE]],

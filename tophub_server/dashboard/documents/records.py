@@ -1,17 +1,18 @@
 """One record: what it means, what is known about it, and its cost elsewhere."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tophub_server.core.records.identity import signature_hash
 from tophub_server.core.records.index import Entry, Summary
 from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.devices import device_of
-from tophub_server.core.verdicts import Verdict, ruling
+from tophub_server.core.verdicts import ruling
 from tophub_server.dashboard.documents.library import Library
 from tophub_server.dashboard.documents.operators import device_name
 from tophub_server.dashboard.documents.paging import Page
 from tophub_server.dashboard.documents.survey import shown_signature, spans
+from tophub_server.dashboard.site import PageNumber, SiteLibrary
 from tophub_server.service import checks
 from tophub_server.store import contents
 from tophub_server.store.versions import Version
@@ -47,33 +48,35 @@ def record_summary(library: Library, version: Version, entry: Entry) -> dict[str
     }
 
 
-def record_details(
-    library: Library, package: str, number: str, line: int, page_number: int
+def details(
+    library: SiteLibrary, package: str, version: str, line: int, page_number: PageNumber = 1
 ) -> dict[str, Any]:
     """Describes a record, with a page of the versions that hold its operator."""
     service = library.service
     versions = service.catalog.refresh().history(package)[::-1]
-    version = service.drafts.resolve(package, number)
-    entry = library.entry(version, line)
+    shown = service.drafts.resolve(package, version)
+    entry = library.entry(shown, line)
     record, verdicts = entry.record, service.eligibility.verdicts(entry)
     ruled, page = ruling(verdicts), Page.of(len(versions), page_number, VERSIONS_PER_PAGE)
-    rivals = _rivals(library, version, entry)
-    devices = _across_devices(library, version, rivals)
+    rivals = _rivals(library, shown, entry)
+    devices = _across_devices(library, shown, rivals)
+    newest_first = verdicts[::-1]
+    ruling_first = sorted(newest_first, key=lambda verdict: verdict is not ruled)
     findings = [*checks.lint([record], service.registry), *service.eligibility.warnings(entry)]
-    return record_summary(library, version, entry) | {
+    return record_summary(library, shown, entry) | {
         "format": record.format,
         "tvm_version": record.tvm_version,
-        "yanked": version.yank_reason,
+        "yanked": shown.yank_reason,
         "key": record.key,
         "config": [knob._asdict() for knob in record.config.knobs],
         "measurements": len(record.costs),
         "costs": [] if record.failed else record.costs[:MEASUREMENTS_SHOWN],
         "timestamp": record.timestamp or None,
-        "trials": _trials(library, version, entry, rivals),
+        "trials": _trials(library, shown, entry, rivals),
         "findings": [finding.to_json() for finding in findings],
         "verdicts": [
             verdict.to_json() | {"line": line, "ruling": verdict is ruled}
-            for verdict in _shown(verdicts[::-1], ruled)
+            for verdict in ruling_first[:VERDICTS_SHOWN]
         ],
         "verdict_count": len(verdicts),
         "across_versions": [
@@ -84,11 +87,6 @@ def record_details(
         "device_count": len(devices),
         "source": record.text.decode(errors="replace"),
     }
-
-
-def _shown(newest_first: Sequence[Verdict], ruled: Verdict | None) -> list[Verdict]:
-    ordered = sorted(newest_first, key=lambda verdict: verdict is not ruled)
-    return ordered[:VERDICTS_SHOWN]
 
 
 def _rivals(library: Library, version: Version, entry: Entry) -> list[Summary]:

@@ -16,7 +16,7 @@ from tophub_server.dashboard.documents.paging import Page
 from tophub_server.dashboard.documents.records import record_summary
 from tophub_server.dashboard.documents.survey import Facts, Survey
 from tophub_server.dashboard.wording import traits
-from tophub_server.store import browsing
+from tophub_server.store import contents
 from tophub_server.store.versions import Version
 
 VERDICTS = (*get_args(Outcome), "none")
@@ -129,16 +129,15 @@ def _lines_of_groups(library: Library, version: Version, search: Search) -> Sequ
         if group.fits(search.operator, search.device)
         and all(word in f"{group.template} {group.target}".lower() for word in words)
     }
-    is_whole = len(wanted) == len(groups)
     if not wanted:
         return []
-    if is_whole and content.records == content.last_line:
+    if len(wanted) == len(groups) and content.records == content.last_line:
         return range(1, content.last_line + 1)
     if has_programs(version):
         key = library.operators.key(version)
         return [summary.line for summary in library.summaries(version) if key(summary) in wanted]
     with library.service.database.reading() as connection:
-        return browsing.lines_of(connection, content, None if is_whole else wanted)
+        return contents.lines_of(connection, content, wanted)
 
 
 def _fits(facts: Facts, keys: str, wanted: Sequence[re.Pattern[str]], dtypes: set[str]) -> bool:

@@ -1,7 +1,7 @@
 """AutoTVM logs: format 0.2, and format 0.1, which TVM wrote up to 0.6. One log may mix them."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +48,7 @@ class AutoTVM(LogFormat):
     traits = TEMPLATE_TRAITS
     decode = staticmethod(decode)
     to_json = staticmethod(to_json)
+    contenders = staticmethod(format02.contenders)
 
     def detect(self, text: bytes) -> bool:
         return text.startswith(b"{")
@@ -78,6 +79,3 @@ class AutoTVM(LogFormat):
         if _MANGLED_OPTION in (target := parse_target(record.target)).options:
             record = replace(record, target=target.edited({_MANGLED_OPTION: None}))
         return replace(record, text=encode(record))
-
-    def contenders(self, bars: dict[bytes, float], lines: Sequence[bytes]) -> Iterable[int]:
-        return format02.contenders(bars, lines)

@@ -70,14 +70,6 @@ def encode(record: Record) -> bytes:
     return json.dumps(document).encode()
 
 
-def upgrade_workload(key: Key, target: Target | str) -> Key:
-    """A format 0.1 workload as the key of the target's direct template; other keys unchanged."""
-    if not format01.is_legacy_operator(key[0]):
-        return key
-    parsed = parse_target(target) if isinstance(target, str) else target
-    return format01.upgrade(key, format01.backends(parsed)) or key
-
-
 def workload_keys(workload: Key, target: Target) -> list[Key]:
     """A format 0.1 workload as the key of each template that the target has for it."""
     template_keys = dict.fromkeys(ancestor.template_key for ancestor in format01.ANCESTORS)

@@ -100,7 +100,7 @@ class Asker:
         options = {"prefer": "device", "same_model": self._same_model, **options}
         try:
             (result,) = self._client.lookup(
-                [question.to_json()], package=self._sources(question), **options
+                [question._asdict()], package=self._sources(question), **options
             )
         except Unreachable as error:
             if self._lock:
@@ -123,7 +123,7 @@ class Asker:
     def _first_and_usual(self, question: Question) -> list[str]:
         """Return the `first` packages, then those that the server searches for this target."""
         if question.target not in self._usual:
-            (result,) = self._client.lookup([question.to_json()], count=False)
+            (result,) = self._client.lookup([question._asdict()], count=False)
             self._usual[question.target] = result["searched"]
         named = {source.partition("@")[0] for source in self._first}
         usual = self._usual[question.target]

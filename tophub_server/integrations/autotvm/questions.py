@@ -10,9 +10,6 @@ class Question(NamedTuple):
     target: str
     workload: tuple[Any, ...]
 
-    def to_json(self) -> dict[str, Any]:
-        return {"target": self.target, "workload": self.workload}
-
 
 def question_of(target: Any, workload: Any) -> Question:
     return Question(str(target), plain(workload))

@@ -13,12 +13,19 @@ from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.lint.remarks import invalid_operator, remarks_on
 from tophub_server.core.matching.explain import Surroundings, failed_trials
-from tophub_server.core.matching.pick import Answer, Layer, Located, Prefer, Query, find
+from tophub_server.core.matching.pick import Answer, Layer, Located, Query, find
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import DEFAULT_FORMAT, Format, Record, hashed
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.keys import Key
-from tophub_server.core.registry import BUILTIN, DEFAULT_RELEASE, Registry, Release, parse_release
+from tophub_server.core.registry import (
+    BUILTIN,
+    DEFAULT_RELEASE,
+    Registry,
+    Release,
+    format01,
+    parse_release,
+)
 from tophub_server.core.targets import (
     UNKNOWN_MODEL,
     Target,
@@ -30,7 +37,7 @@ from tophub_server.core.targets.devices import Fit, device_of, hardware_of
 from tophub_server.core.values import value_class
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import FORMATS, autotvm
-from tophub_server.formats.autotvm.format01 import upgrade_workload, workload_keys
+from tophub_server.formats.autotvm.format01 import workload_keys
 from tophub_server.service.eligibility import Eligibility, History
 from tophub_server.vta import rules as vta_rules
 from tophub_server.vta import suggest as vta_suggest
@@ -95,16 +102,13 @@ def make_query(
     *,
     format: Format = DEFAULT_FORMAT,
     described: Key | None = None,
-    same_model: bool = False,
-    tvm_version: str | None = None,
-    skip_lines: tuple[int, ...] = (),
-    prefer: Prefer = "tvm",
     signatures: Mapping[Key, Signature] | None = None,
+    **options: Any,
 ) -> Query:
-    """Reads a query. `signatures` are those of keys that need not be read again."""
+    """Reads a query with `Query`'s options. `signatures` are those of keys already read."""
     asked = hashed.as_key(workload, format)
     parsed = parse_asked_target(target)
-    key = upgrade_workload(asked, parsed)
+    key = format01.upgrade(asked, format01.backends(parsed)) or asked
     for each in (key, described or ()):
         if len(each) > MAX_ARGUMENTS + 1 and (template := registry.template(each[0])):
             most = max(MAX_ARGUMENTS, len(template.arguments))
@@ -114,8 +118,7 @@ def make_query(
                 )
     signature = (signatures and signatures.get(key)) or registry.signature(key)
     legacy = asked if key != asked else None
-    options = same_model, tvm_version, skip_lines, prefer
-    return Query(parsed, key, signature, legacy, described, *options)
+    return Query(parsed, key, signature, legacy, described, **options)
 
 
 @dataclass(frozen=True)
@@ -328,7 +331,7 @@ def _other_processor(stored: Target, asked: Target, line: int) -> Iterator[Findi
 
 
 def _illegal_default(query: Query) -> Iterator[Finding]:
-    if faults := vta_rules.default_faults(query.signature, query.target):
+    if faults := vta_rules.check(query.signature, None, query.target):
         gravest = [fault for fault in faults if fault.effect == faults[0].effect]
         message = f"TVM's default schedule for this miss is unusable. {explain(gravest)}"
         yield Finding("illegal_default", "error", message)

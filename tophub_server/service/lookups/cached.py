@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -209,7 +208,7 @@ class Lookups:
         )
 
     def _query(self, scope: Scope, ask: Ask, format: Format, layers: Sequence[Layer]) -> Query:
-        query = make_query(
+        return make_query(
             self._answerer.registry,
             ask.target,
             decode_workload(ask.workload),
@@ -218,10 +217,10 @@ class Lookups:
             same_model=scope.same_model,
             tvm_version=ask.tvm_version,
             skip_lines=ask.skip_lines,
+            skip_schedules=ask.skip_schedules,
             prefer=scope.prefer,
             signatures=layers[0].index.signatures if layers else None,
         )
-        return replace(query, skip_schedules=ask.skip_schedules) if ask.skip_schedules else query
 
     def _question(self, scope: Scope, ask: Ask, query: Query) -> Seen:
         skipped = [

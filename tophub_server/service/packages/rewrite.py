@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
-from tophub_server.core.migrate import Migration, migrate, target_change
+from tophub_server.core.migrate import Migration, target_change
 from tophub_server.core.records import Record
 from tophub_server.core.registry import Registry, Release
 from tophub_server.formats import FORMATS, log, text
@@ -45,8 +45,9 @@ def _migrated(
     records: Iterable[Record], registry: Registry, release: Release
 ) -> tuple[list[Record], list[Finding]]:
     """The core respells keys, and then each format writes a line that TVM loads."""
-    migrated, findings = migrate(records, registry, release)
-    written = []
+    migration = Migration(registry, release)
+    migrated = [new for record in records for new in migration.apply(record)]
+    written, findings = [], migration.findings
     for record in migrated:
         written.append(new := FORMATS[record.format].loadable(record, release))
         if record.text and new is not record:

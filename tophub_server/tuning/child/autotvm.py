@@ -17,7 +17,7 @@ from tophub_server.tuning.child import surrogate
 from tophub_server.tuning.child.on_tvm import TvmTuner
 from tophub_server.tuning.child.tuner import Costs
 from tophub_server.validation.user_tvm.bench import Bench
-from tophub_server.validation.user_tvm.programs import TemplateTask
+from tophub_server.validation.user_tvm.programs import TemplateTask, frozen
 
 _PARENTS = 3
 _VALUES_OF_A_KNOB = 24
@@ -33,7 +33,7 @@ class TemplateTuner(TvmTuner):
         super().__init__(kernel)
         self._template([])  # Says so if this TVM lacks the template.
         self._target = tvm.target.Target(kernel["target"], kernel["host"])
-        name, *arguments = _frozen(kernel["workload"])
+        name, *arguments = frozen(kernel["workload"])
         self._task = autotvm.task.create(name, tuple(arguments), self._target)
         self._values = {
             knob: [_entities({knob: entity})[0] for entity in space.entities]
@@ -134,7 +134,3 @@ def _features(knobs: Mapping[str, Any]) -> dict[str, Any]:
         parts = value[1:] if kind == "sp" and isinstance(value, list) else [value]
         features.update({f"{name} {at}": part for at, part in enumerate(parts)})
     return features
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value

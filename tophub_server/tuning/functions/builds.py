@@ -8,13 +8,12 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tophub_server.compiler.analysis.product import tensor_of
 from tophub_server.compiler.passes.packing import packs_weights
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.execution.devices import TvmDevice
-from tophub_server.validation.compare import seeded_inputs
+from tophub_server.validation.compare import inputs_of_a_function
 from tophub_server.validation.references import Array
-
-_INDEX_TYPES = ("int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def build(scheduled: Any, target: Any) -> Build:
     names = {str(parameter.name) for parameter in whole.params}
     return Build(
         tvm.tirx.build(function, target),
-        tuple(Tensor(tuple(map(int, each.shape)), str(each.dtype)) for each in function.params),
+        tuple(map(tensor_of, function.params)),
         frozenset(at for at, each in enumerate(function.params) if str(each.name) not in names),
     )
 
@@ -48,9 +47,7 @@ def tensors(builds: Sequence[Build], device: TvmDevice) -> list[list[Any]]:
 
 @lru_cache(maxsize=16)
 def _values(tensor: Tensor) -> Array:
-    """Wide integers may be indices, so they are 0 or 1."""
-    (array,) = seeded_inputs([tensor], seed=0)
-    return array & 1 if tensor.dtype in _INDEX_TYPES else array
+    return inputs_of_a_function([tensor], seed=0)[0]
 
 
 def _prepacked(function: Any) -> Any:

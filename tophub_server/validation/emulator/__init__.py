@@ -50,13 +50,14 @@ def judge(
     arguments: Sequence[Array],
     blank: Sequence[int],
     compare: Callable[[list[Array]], OutputComparison],
+    strict: bool = False,
 ) -> Verdict:
     """The verdict on code that TVM built, which may refute its record.
 
     TVM computes whole tiles and then discards what lies outside the output. So to read a cell that
-    was never written is a fault only if its poison reaches an output.
+    was never written is a fault only if its poison reaches an output, unless `strict`.
     """
-    reads = ReadPolicy(strict=False)
+    reads = ReadPolicy(strict)
     try:
         comparison = compare(run(code, arguments, blank, reads))
     except UndefinedBehaviour as fault:

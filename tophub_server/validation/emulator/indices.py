@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tophub_server.validation.device_code import NotEmulated, Tree
-from tophub_server.validation.emulator.wave import ZERO, ThreadValues, Wave
+from tophub_server.validation.emulator.wave import ThreadValues, Wave
 
 _REMEMBERED_BYTES = 48 << 20
 
@@ -31,6 +31,7 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
+    "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": _quotient,
     "Mod": lambda a, b: a - _quotient(a, b) * b,
@@ -65,14 +66,6 @@ class IndexExpression(NamedTuple):
     """Among threads."""
 
 
-def constant(value: int) -> IndexExpression:
-    return IndexExpression("Const", (value,))
-
-
-def loop_variable(number: int) -> IndexExpression:
-    return IndexExpression("Loop", (number,), frozenset([number]))
-
-
 def apply(kind: str, *operands: IndexExpression) -> IndexExpression:
     loops = frozenset().union(*(operand.loops for operand in operands))
     return IndexExpression(kind, operands, loops, any(operand.varies for operand in operands))
@@ -80,27 +73,14 @@ def apply(kind: str, *operands: IndexExpression) -> IndexExpression:
 
 def read(tree: Tree) -> IndexExpression:
     kind = tree[0]
-    if kind == "Const":
-        return constant(tree[1])
-    if kind == "Loop":
-        return loop_variable(tree[1])
-    if kind == "Coordinate":
-        return IndexExpression(kind, (tree[1],), varies=True)
+    if kind in ("Const", "Loop", "Coordinate"):
+        loops = frozenset([tree[1]] if kind == "Loop" else [])
+        return IndexExpression(kind, (tree[1],), loops, varies=kind == "Coordinate")
     if kind == "Cast":
         return read(tree[2])
-    if kind in ("Add", "Sub"):
-        shared, varying = _terms(tree)
-        return _total([*varying, _total(shared)] if shared else varying)
     if kind not in _OPERATORS:
         raise NotEmulated(f"an index or a condition holds a {kind}")
     return apply(kind, *map(read, tree[1:]))
-
-
-def _terms(tree: Tree) -> tuple[list[IndexExpression], list[IndexExpression]]:
-    """A sum's terms that all threads share; and the others, those of fewest loops first."""
-    terms = _flatten(tree)
-    varying = sorted((term for term in terms if term.varies), key=lambda term: len(term.loops))
-    return [term for term in terms if not term.varies], varying
 
 
 def _flatten(tree: Tree) -> list[IndexExpression]:
@@ -110,12 +90,12 @@ def _flatten(tree: Tree) -> list[IndexExpression]:
         case ["Sub", left, right]:
             return _flatten(left) + _flatten(["Mul", right, ["Const", -1]])
         case ["Mul", ["Add" | "Sub", *_] as terms, ["Const", factor, *_]]:
-            return [apply("Mul", term, constant(factor)) for term in _flatten(terms)]
+            return [apply("Mul", term, read(["Const", factor])) for term in _flatten(terms)]
     return [read(tree)]
 
 
 def _total(terms: list[IndexExpression]) -> IndexExpression:
-    return reduce(lambda a, b: apply("Add", a, b), terms) if terms else constant(0)
+    return reduce(lambda a, b: apply("Add", a, b), terms) if terms else read(["Const", 0])
 
 
 class Indices:
@@ -126,33 +106,9 @@ class Indices:
 
     def address(self, tree: Tree) -> tuple[Callable[[Wave], ThreadValues], Callable[[Wave], int]]:
         """Functions for each thread's own part of an address, and for the common part."""
-        shared, varying = _terms(tree)
-        base = self.lanes(_total(varying)) if varying else lambda _: ZERO
-        return base, self._offset(shared)
-
-    def _offset(self, terms: list[IndexExpression]) -> Callable[[Wave], int]:
-        """Most terms are a number, or a multiple of a loop variable. Those need no call each."""
-        start, strides, others = 0, [], []
-        for term in terms:
-            factor = 1
-            while term.kind == "Mul" and term.operands[1].kind == "Const":
-                term, factor = term.operands[0], factor * term.operands[1].operands[0]
-            if term.kind == "Const":
-                start += factor * term.operands[0]
-            elif term.kind == "Loop":
-                strides.append((term.operands[0], factor))
-            else:
-                others.append((self._function(term), factor))
-
-        def offset(wave: Wave) -> int:
-            total = start
-            for loop, factor in strides:
-                total += wave.loops[loop] * factor
-            for function, factor in others:
-                total += function(wave) * factor
-            return total
-
-        return offset
+        terms = _flatten(tree)
+        own = _total([term for term in terms if term.varies])
+        return self.lanes(own), self._function(_total([t for t in terms if not t.varies]))
 
     def lanes(self, index: IndexExpression) -> Callable[[Wave], ThreadValues]:
         """The function for any index. It computes each value once, as far as memory allows."""
@@ -169,17 +125,11 @@ class Indices:
         if index.kind == "Coordinate":
             return lambda wave: wave.coordinate(first)
         combine = _OPERATORS[index.kind]
-        parts = [self._operand(operand, index) for operand in index.operands]
+        parts = [self._function(operand) for operand in index.operands]
         if len(parts) == 2:
             left, right = parts
             return lambda wave: combine(left(wave), right(wave))
         return lambda wave: combine(*(part(wave) for part in parts))
-
-    def _operand(self, operand: IndexExpression, parent: IndexExpression) -> Callable[[Wave], Any]:
-        if operand.varies and (operand.loops < parent.loops or not operand.loops):
-            lanes = self.lanes(operand)
-            return lambda wave: lanes(wave).array
-        return self._function(operand)
 
 
 def _remembering(

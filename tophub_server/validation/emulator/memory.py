@@ -14,7 +14,6 @@ from tophub_server.validation.references import Array
 _NOBODY, _SEVERAL = -1, -2
 _RACE = "which another thread uses too: a race"
 _REMEMBERED_ACCESSES = 4096
-_REMEMBERED_LOADS = 64
 
 
 def working_type(dtype: str) -> str:
@@ -134,24 +133,15 @@ class SharedMemory(Memory):
         self.checker = checker
         self.state = checker.untouched
         self.log: dict[Any, Access] = {}
-        self._loaded: dict[tuple[ThreadValues, int, ThreadValues], Array] = {}
-        """Recent reads, since the last write or barrier. A tile reads each operand many times."""
         self._stored: list[tuple[Any, Any]] = []
         """The cells and the values of each write since the last barrier."""
 
     def load(self, base: ThreadValues, offset: int, mask: ThreadValues) -> Any:
-        if (values := self._loaded.get((base, offset, mask))) is not None:
-            return values
         self._note(base, offset, mask, writes=False)
         cells = base.array + offset
         if base.same_in_every_block:
-            values = self.values.take(cells[:, 0], axis=0, mode="clip")
-        else:
-            values = np.take_along_axis(self.values, cells.clip(0, self.size - 1), axis=0)
-        if len(self._loaded) >= _REMEMBERED_LOADS:
-            self._loaded.clear()
-        self._loaded[base, offset, mask] = values
-        return values
+            return self.values.take(cells[:, 0], axis=0, mode="clip")
+        return np.take_along_axis(self.values, cells.clip(0, self.size - 1), axis=0)
 
     def store(self, base: ThreadValues, offset: int, mask: ThreadValues, value: Any) -> None:
         self._note(base, offset, mask, writes=True)
@@ -167,7 +157,6 @@ class SharedMemory(Memory):
 
     def _write(self, cells: Any, values: Array) -> None:
         self.values[cells] = values
-        self._loaded.clear()
         self._stored.append((cells, values))
 
     def _note(self, base: ThreadValues, offset: int, mask: ThreadValues, *, writes: bool) -> None:
@@ -186,7 +175,7 @@ class SharedMemory(Memory):
             for cells, values in self._stored
         ):
             raise self.state.overlap
-        self.log, self._stored, self._loaded = {}, [], {}
+        self.log, self._stored = {}, []
 
 
 def _spread(values: Any, shape: tuple[int, int]) -> Any:

@@ -125,7 +125,7 @@ class Steps:
             wave.memories[place].synchronize()
 
     def _loop(self, number: int, extent: indices.IndexExpression, body: Step) -> Step:
-        count, variable = self._indices.lanes(extent), indices.loop_variable(number)
+        count, variable = self._indices.lanes(extent), indices.read(["Loop", number])
         if extent.varies:
             body = self._guarded(indices.apply("LT", variable, extent), body)
 

@@ -59,7 +59,6 @@ class ThreadValues:
         return bool(self.array.shape[1] == 1)
 
 
-ZERO = ThreadValues(np.zeros((1, 1), np.intp))
 EVERYONE = ThreadValues(np.ones((1, 1), bool))
 """The mask of a statement that no condition guards."""
 

@@ -14,12 +14,7 @@ from tophub_server.execution.guards import Argument
 from tophub_server.execution.protocol import Refusal, running, summary
 from tophub_server.validation.failures import RecordFailed, Unsupported
 from tophub_server.validation.user_tvm import replay
-from tophub_server.validation.user_tvm.programs import (
-    LoweredTemplate,
-    TemplateTask,
-    device_code,
-    imports_c,
-)
+from tophub_server.validation.user_tvm.programs import LoweredTemplate, TemplateTask, device_code
 
 _SUBEXPRESSIONS = "tir.CommonSubexprElimTIR"
 _LAUNCH_ERRORS = (
@@ -134,7 +129,7 @@ class Bench:
         for passes in _pass_contexts(task):
             with passes:
                 program = task.lower(target, tuning)
-                if imports_c(program.module):
+                if "pragma_import_c" in str(program.module):  # Only TVM's C back end compiles it.
                     raise Unsupported(
                         "cannot_build",
                         f"{task.name} calls C source of its own, written for its processor's "

@@ -37,7 +37,7 @@ class TemplateTask:
 
     def __init__(self, key: list[Any], knobs: list[Any] | None, own_target: str) -> None:
         """Without `knobs`, the template takes TVM's default config."""
-        self.name, self._arguments = key[0], _frozen(key[1:])
+        self.name, self._arguments = key[0], frozen(key[1:])
         self._knobs = knobs
         self._own_target = own_target
         self.is_vta = self.name.endswith(".vta")
@@ -123,11 +123,6 @@ def device_code(module: Any, target: Any) -> Code:
     return writer.code
 
 
-def imports_c(module: Any) -> bool:
-    """Whether it calls C source that a template supplies, which only TVM's C back end compiles."""
-    return "pragma_import_c" in str(module)
-
-
 def _lowered(schedule: Any, output: Any) -> LoweredTemplate:
     inputs = sorted(_placeholders(output, set()), key=lambda tensor: str(tensor.op.name))
     module = tvm.lower(schedule, [*inputs, output], name="kernel")
@@ -162,5 +157,5 @@ def _tuning(tuning: bool) -> Iterator[None]:
         autotvm.GLOBAL_SCOPE.in_tuning = False
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def frozen(value: Any) -> Any:
+    return tuple(map(frozen, value)) if isinstance(value, list) else value

@@ -103,7 +103,7 @@ def test_a_record_runs_and_is_timed_on_an_rpc_server(server):
 
 
 def test_an_rpc_server_of_another_architecture_is_only_a_host(server):
-    verdict = cpu.verdict(replace(RECORD, target=RISCV), rpc=server, device_model="d1")
+    verdict = cpu.verdict(replace(RECORD, target=RISCV), rpc=server, device="d1")
     assert (verdict.verdict, verdict.evidence) == ("correct", "host"), verdict.reason
 
 
@@ -112,9 +112,7 @@ def test_a_board_without_llvm_is_sent_the_code_of_the_records_own_triple(server,
     refused = cpu.verdict(replace(RECORD, target="llvm -mtriple=armv7a-linux-eabi"), rpc=server)
     assert (refused.verdict, refused.evidence) == ("unsupported", None)
     assert "cannot load the kernel" in refused.reason
-    declared = cpu.verdict(
-        replace(RECORD, target="llvm -model=rack7"), rpc=server, device_model="rack7"
-    )
+    declared = cpu.verdict(replace(RECORD, target="llvm -model=rack7"), rpc=server, device="rack7")
     assert (declared.verdict, declared.evidence) == ("correct", "device"), declared.reason
 
 

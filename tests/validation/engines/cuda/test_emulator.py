@@ -6,8 +6,10 @@ import tvm
 from tvm.script import tirx as T
 
 from tophub_server.autotvm.cuda.program import lower
-from tophub_server.validation.engines.cuda import emulator
-from tophub_server.validation.engines.cuda.emulator import NotEmulated, UndefinedBehaviour
+from tophub_server.validation import emulator
+from tophub_server.validation.emulator import NotEmulated, UndefinedBehaviour
+from tophub_server.validation.emulator.wave import ReadPolicy
+from tophub_server.validation.engines.cuda.emulator import code_of
 
 SIZE = 32
 VALUES = np.arange(SIZE, dtype="float32") + 100
@@ -29,8 +31,8 @@ def kernel(body):
 
 def run(body):
     result = np.full(SIZE, np.nan, "float32")
-    emulator.emulate(lower(tvm.IRModule({"main": kernel(T.inline(body))})), [VALUES], result)
-    return result
+    code = code_of(lower(tvm.IRModule({"main": kernel(T.inline(body))})))
+    return emulator.run(code, [VALUES, result], [1], ReadPolicy(strict=True))[1]
 
 
 def rotate(source, result, shared, local, block, thread):

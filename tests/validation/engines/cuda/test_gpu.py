@@ -12,6 +12,7 @@ from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.registry import BUILTIN
 from tophub_server.core.targets import parse_target
 from tophub_server.validation.engines.cuda import gpu, nvrtc, validate
+from tophub_server.validation.gpu_runner import KernelFailed
 
 WINOGRAD = cuda.record(
     conv_key("conv2d_nchw_winograd.cuda", (1, 8, 16, 16), (16, 8, 3, 3)),
@@ -62,7 +63,7 @@ def test_a_refused_launch_is_reported_and_spoils_no_later_run(local_gpu, program
     first = program.kernels[0]
     oversized = replace(first, launch=replace(first.launch, block=(2048, 1, 1)))
     *inputs, output = (np.zeros(tensor.shape, tensor.dtype) for tensor in program.buffers[:3])
-    with pytest.raises(gpu.KernelFailed, match="cuLaunchKernel"):
+    with pytest.raises(KernelFailed, match="cuLaunchKernel"):
         gpu.run(local_gpu, replace(program, kernels=(oversized,)), cubin, inputs, output)
     assert validate(case_of(WINOGRAD)).evidence == "device"
 

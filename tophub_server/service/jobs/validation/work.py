@@ -64,7 +64,7 @@ def _for_each(task: Task, verdict: Verdict) -> list[dict[str, Any]]:
 def _runner(settings: Settings, registry: Registry, python: str | None) -> runner.Runner:
     spare = None if python else settings.legacy_python
     options = ValidationOptions(
-        rpc=settings.rpc, device_model=settings.device_model, python=python, spare_python=spare
+        rpc=settings.rpc, device=settings.device_model, python=python, spare_python=spare
     )
     limits = settings.validation_jobs, settings.validation_timeout, settings.validation_memory_mib
     return runner.Runner(runner.RunnerSettings(options, *limits), registry)

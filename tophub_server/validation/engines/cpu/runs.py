@@ -29,7 +29,7 @@ _unscheduled_times: dict[tuple[object, ...], float] = {}
 def device_for(case: Case) -> tuple[TvmDevice, CpuSetup]:
     device = TvmDevice(rpc_address(case.options.rpc))
     processor = msgspec.convert(device.processor(case.target.options.get("mtriple")), Processor)
-    return device, setup_for(case.target, processor, case.options.device_model)
+    return device, setup_for(case.target, processor, case.options.device)
 
 
 def run(module: Any, arguments: list[Argument], device: TvmDevice, setup: CpuSetup) -> list[Any]:

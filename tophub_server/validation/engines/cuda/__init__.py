@@ -21,6 +21,7 @@ from tophub_server.core.targets.gpu_limits import (
 from tophub_server.core.targets.launches import WINOGRAD, tiled_axes
 from tophub_server.core.verdicts import Verdict
 from tophub_server.execution.protocol import running
+from tophub_server.validation import gpu_runner
 from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.compare import (
     OutputComparison,
@@ -28,8 +29,10 @@ from tophub_server.validation.compare import (
     operator_inputs,
     poisoned,
 )
-from tophub_server.validation.emulator import check_limits
-from tophub_server.validation.engines.cuda import emulator, gpu, nvrtc
+from tophub_server.validation.emulator import NotEmulated, check_limits
+from tophub_server.validation.emulator import judge as emulate
+from tophub_server.validation.engines.cuda import gpu, nvrtc
+from tophub_server.validation.engines.cuda.emulator import code_of
 from tophub_server.validation.failures import RecordFailed, Unsupported
 from tophub_server.validation.references import Array, convolve
 
@@ -128,14 +131,14 @@ def _judge(program: GpuProgram, case: Case, metrics: dict[str, Any], notes: list
 
     # A GPU would hide the races and stale reads that emulation finds, so it comes second.
     known = _known_answer(case.signature, case.options.seed)
-    output = known.new_output()
+    arguments, blank = [*known.inputs, known.new_output()], [len(known.inputs)]
     try:
-        emulator.emulate(program, known.inputs, output)
-    except emulator.UndefinedBehaviour as fault:
-        return Verdict.of("undefined_behaviour", "emulated", str(fault))
-    except emulator.NotEmulated as lack:
+        # Our templates keep one tile in shared memory at a time, so no read may be stale.
+        verdict = emulate(
+            code_of(program), arguments, blank, lambda got: known.compare(got[-1]), strict=True
+        )
+    except NotEmulated as lack:
         raise Unsupported("not_emulated", f"the emulator cannot run it: {lack}") from None
-    verdict = known.compare(output).verdict("emulated")
     if not is_cuda or verdict.verdict != "correct":
         return verdict
     if case.options.pack and "arch" in metrics:
@@ -145,7 +148,7 @@ def _judge(program: GpuProgram, case: Case, metrics: dict[str, Any], notes: list
     if local := gpu.find_gpu():
         try:
             return replace(_run_on(local, program, known), device=local.name)
-        except (gpu.DriverError, nvrtc.NoCompiler, nvrtc.CompileError) as error:
+        except (gpu_runner.DriverError, nvrtc.NoCompiler, nvrtc.CompileError) as error:
             notes.append(f"not run on the {local.name}: {error}")
     return verdict
 
@@ -169,14 +172,14 @@ def _compile(program: GpuProgram, arch: str) -> nvrtc.Binary:
     return nvrtc.compile_source(program.source(), nvrtc.nearest_arch(arch))
 
 
-def _run_on(local: gpu.Gpu, program: GpuProgram, known: _ConvolutionAnswer) -> Verdict:
+def _run_on(local: gpu_runner.Gpu, program: GpuProgram, known: _ConvolutionAnswer) -> Verdict:
     binary, output = _compile(program, local.arch), known.new_output()
     try:
         with running("device"):
             seconds = gpu.run(local, program, binary.cubin, known.inputs, output)
-    except gpu.KernelFailed as error:
+    except gpu_runner.KernelFailed as error:
         return Verdict.of("run_failed", "device", str(error))
-    except gpu.OutOfMemory as error:
+    except gpu_runner.OutOfMemory as error:
         return Verdict.of("out_of_memory", None, f"it is correct when emulated, but {error}")
     return known.compare(output).verdict("device", time_s=seconds, device_arch=binary.arch)
 

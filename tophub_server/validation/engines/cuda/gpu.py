@@ -12,10 +12,8 @@ import numpy as np
 from tophub_server.autotvm.cuda.program import GpuProgram
 from tophub_server.validation.compare import poisoned
 from tophub_server.validation.engines.cuda.nvrtc import Binary
-from tophub_server.validation.gpu_runner import DriverError, Gpu, KernelFailed, OutOfMemory
+from tophub_server.validation.gpu_runner import DriverError, Gpu
 from tophub_server.validation.references import Array
-
-__all__ = ["DriverError", "Gpu", "KernelFailed", "OutOfMemory", "find_gpu", "pack", "run"]
 
 
 @cache

@@ -1,14 +1,15 @@
 """Where a record runs, what is built for that, and what such a run is evidence of."""
 
 import platform
-import re
 import shlex
 from dataclasses import dataclass
 
 import msgspec
 
 from tophub_server.core.targets import Target
+from tophub_server.core.targets.devices import VTA_BUILD
 from tophub_server.core.targets.gpu_limits import limits_of
+from tophub_server.core.targets.parsing import render
 from tophub_server.core.targets.processors import Processor
 from tophub_server.core.verdicts import Evidence
 from tophub_server.validation.case import Case, rpc_address
@@ -18,7 +19,6 @@ from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.triage import backend_of
 
 DEFAULT_ARCH = "sm_70"
-_VTA_HARDWARE = re.compile(r"\d+x\d+_i\d+w\d+a\d+(_\d+){4}$")
 _VTA_SIMULATORS = ("sim", "tsim")
 
 
@@ -63,8 +63,10 @@ def _cpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     if target.kind not in ("llvm", "c"):
         raise Unsupported("no_device", f"the legacy engine does not run {target.kind} targets")
     found = tvm.ask("processor", rpc=rpc, own_triple=target.options.get("mtriple"))
-    setup = setup_for(target, msgspec.convert(found, Processor), case.options.device_model)
-    text = _text("llvm", target, dict(setup.options))
+    setup = setup_for(target, msgspec.convert(found, Processor), case.options.device)
+    # Templates look at `-keys` and `-model`, so those stay whatever the code is built for.
+    kept = {"keys": ",".join(target.keys), "model": target.model}
+    text = render("llvm", kept | dict(setup.options))
     return RunSite("cpu", text, _own(target), setup.evidence, setup.device, setup.why, rpc)
 
 
@@ -85,7 +87,7 @@ def _gpu(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
 def _vta(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
     found = tvm.ask("vta")
     name = f"{found['board']}_{found['hardware']}"
-    wanted = _VTA_HARDWARE.search(case.target.model)
+    wanted = VTA_BUILD.search(case.target.model)
     if wanted is None or wanted[0] != found["hardware"]:
         raise Unsupported(
             "no_device",
@@ -107,9 +109,3 @@ def _vta(case: Case, tvm: Interpreter, rpc: tuple[str, int] | None) -> RunSite:
 
 def _own(target: Target) -> str:
     return target.edited(dict.fromkeys(target.retired))
-
-
-def _text(kind: str, target: Target, options: dict[str, str]) -> str:
-    """Templates look at `-keys` and `-model`, so those stay whatever the code is built for."""
-    options = {"keys": ",".join(target.keys), "model": target.model, **options}
-    return " ".join([kind, *(f"-{name}={shlex.quote(value)}" for name, value in options.items())])
