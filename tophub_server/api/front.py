@@ -76,7 +76,8 @@ class Front:
             nonlocal size, is_trusted
             message = await receive()
             size += len(message.get("body", b""))
-            if size > limit or (message.get("more_body") and _stated_length(scope) > limit):
+            stated = message.get("more_body") and Headers(scope=scope).get("content-length")
+            if max(size, int(stated or 0)) > limit:
                 raise HTTPException(413, f"the request is larger than the limit of {limit:,} bytes")
             if size > _SHORT_BODY_BYTES and not is_trusted:
                 access, secret = self._context.service.access, _secret(Headers(scope=scope))
@@ -153,10 +154,6 @@ def _secret(headers: Headers) -> str | None:
     if scheme.lower() == "bearer":
         return secret.strip()
     return cookie_parser(headers.get("cookie", "")).get(TOKEN_COOKIE)
-
-
-def _stated_length(scope: Scope) -> int:
-    return int(Headers(scope=scope).get("content-length", 0))
 
 
 def _without_body(send: Send) -> Send:

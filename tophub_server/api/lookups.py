@@ -19,7 +19,7 @@ from tophub_server.api.threads import require_caller
 from tophub_server.core.errors import BadInput, TooLarge
 from tophub_server.core.matching.pick import Prefer
 from tophub_server.core.targets.parsing import MAX_TARGET_CHARS
-from tophub_server.service.lookups.cached import Ask, Outcome, Scope
+from tophub_server.service.lookups.cached import Ask, EncodedResult, Scope
 
 PATH = "/v1/lookup"
 
@@ -124,7 +124,7 @@ async def look_up_many(request: Request) -> Response:
 
 async def _outcomes(
     request: Request, scope: Scope, asks: Sequence[Ask], count: bool
-) -> list[Outcome]:
+) -> list[EncodedResult]:
     """A batch gives up its thread after each slice, so that a long one holds up no other."""
     context: Context = request.app.state.context
     lookups, threads = context.service.lookups, context.threads

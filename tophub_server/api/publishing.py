@@ -44,7 +44,7 @@ def _stored(served: Served, package: PackageName, version: VersionName) -> Versi
     return served.service.catalog.version(package, version)
 
 
-Stored = Annotated[Version, Depends(_stored)]
+StoredVersion = Annotated[Version, Depends(_stored)]
 
 
 def respond(published: Published) -> Response:
@@ -101,19 +101,21 @@ def _respond_to_yank(served: Served, yanked: Yanked) -> Response:
 
 
 @router.post("/versions/{version}/yank", response_model=schemas.Yanked)
-def yank(served: Served, caller: Writer, found: Stored, body: schemas.Yank) -> Response:
+def yank(served: Served, caller: Writer, found: StoredVersion, body: schemas.Yank) -> Response:
     """`newest` skips a yanked version; those who pin it still get it."""
     yanked = served.service.withdrawals.yank(found, body.reason, caller.name, body.withdraw)
     return _respond_to_yank(served, yanked)
 
 
 @router.delete("/versions/{version}/yank", response_model=schemas.Yanked)
-def undo_yank(served: Served, caller: Writer, found: Stored) -> Response:
+def undo_yank(served: Served, caller: Writer, found: StoredVersion) -> Response:
     return _respond_to_yank(served, served.service.withdrawals.unyank(found, caller.name))
 
 
 @router.post("/versions/{version}/retirements", **MAKES_A_VERSION)
-def retire(served: Served, caller: Writer, found: Stored, body: schemas.Retirement) -> Response:
+def retire(
+    served: Served, caller: Writer, found: StoredVersion, body: schemas.Retirement
+) -> Response:
     """Stop serving one schedule, and publish a version with the runner-up in its place."""
     retire = served.service.withdrawals.retire
     return respond(retire(found, body.line, body.reason, caller.name, body.measurement))
@@ -121,7 +123,7 @@ def retire(served: Served, caller: Writer, found: Stored, body: schemas.Retireme
 
 @router.delete("/versions/{version}/retirements/{line}", **MAKES_A_VERSION)
 def undo_retirement(
-    served: Served, caller: Writer, found: Stored, line: int, reason: str = ""
+    served: Served, caller: Writer, found: StoredVersion, line: int, reason: str = ""
 ) -> Response:
     """Serve a retired record again, and publish a version with it if it is still the best."""
     return respond(served.service.withdrawals.unretire(found, line, caller.name, reason))

@@ -69,7 +69,7 @@ class TuningList(BaseModel):
 
 def _document(request: Request, served: Served, job: Job) -> dict[str, Any]:
     url = f"{request.scope.get('root_path', '')}/v1/tunings/{job.id}"
-    return served.service.tunings.report(job).to_json() | {"url": url}
+    return served.service.tunings.report(job) | {"url": url}
 
 
 @router.post("/v1/packages/{package}/tunings", status_code=202, response_model=Tuning)

@@ -14,7 +14,8 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
-from tophub_server.compiler.analysis.accesses import OPERATORS, is_choice, kind
+from tophub_server.compiler.analysis.accesses import is_choice, kind
+from tophub_server.core.integers import OPERATORS
 
 MAX_POINTS = 2**22
 """Past this many values for one index, only the two ends of the longest loops are tried."""

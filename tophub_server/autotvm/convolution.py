@@ -86,11 +86,6 @@ def _locate(conv: Convolution, axis: int, index: Any, extent: int) -> tuple[Any,
     return tirx.indexdiv(index - before, spacing), conditions
 
 
-def window_strides(conv: Convolution) -> tuple[int, ...]:
-    """How far the kernel moves over the padded input for each output."""
-    return (1,) * conv.rank if conv.transposed else conv.strides
-
-
 def taps(conv: Convolution) -> list[Any]:
     """A reduction axis for each of the kernel's spatial axes."""
     return [te.reduce_axis((0, size), f"k{axis}") for axis, size in enumerate(conv.kernel_size)]
@@ -98,7 +93,8 @@ def taps(conv: Convolution) -> list[Any]:
 
 def window(conv: Convolution, position: Sequence[Any], tap: Sequence[Any]) -> list[Any]:
     """The place in the padded input that an output position reads at a kernel tap."""
-    axes = zip(position, window_strides(conv), tap, conv.dilation, strict=True)
+    strides = (1,) * conv.rank if conv.transposed else conv.strides
+    axes = zip(position, strides, tap, conv.dilation, strict=True)
     return [output * stride + offset * dilation for output, stride, offset, dilation in axes]
 
 

@@ -20,7 +20,7 @@ _OURS = re.compile(r"[0-9a-f]{64}\.answer|\.[0-9a-f]{32}\.partial")
 logger = logging.getLogger("tophub_server.client")
 
 
-class Entry(NamedTuple):
+class CachedAnswer(NamedTuple):
     etag: str
     content: bytes
     confirmed: float
@@ -34,7 +34,7 @@ class Cache:
         self._folder, self._url = folder, url
         self._has_written = self._has_warned = False
 
-    def get(self, key: Any) -> Entry | None:
+    def get(self, key: Any) -> CachedAnswer | None:
         path = self._path(key)
         try:
             checksum, _, rest = path.read_bytes().partition(b"\n")
@@ -44,7 +44,7 @@ class Cache:
         if checksum != _checksum(path, rest):
             return None
         etag, _, content = rest.partition(b"\n")
-        return Entry(etag.decode(), content, confirmed)
+        return CachedAnswer(etag.decode(), content, confirmed)
 
     def put(self, key: Any, etag: str, content: bytes) -> None:
         path, rest = self._path(key), etag.encode() + b"\n" + content

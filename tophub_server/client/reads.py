@@ -7,7 +7,7 @@ import logging
 import time
 from typing import Any, Callable, Mapping, Sequence
 
-from tophub_server.client.cache import Cache, Entry
+from tophub_server.client.cache import Cache, CachedAnswer
 from tophub_server.client.errors import NotCached, ServerError, TopHubError, is_outage
 from tophub_server.client.outage import Outage
 from tophub_server.client.transport import Reply, Transport
@@ -103,7 +103,7 @@ class Reads:
             self._cache.put(key, reply.headers.get("etag", ""), content)
         return content
 
-    def _recall(self, key: Any) -> Entry | None:
+    def _recall(self, key: Any) -> CachedAnswer | None:
         entry = self._cache.get(key) if self._cache else None
         if entry and not self._has_warned:
             self._has_warned = True
@@ -124,7 +124,7 @@ def field_of(content: bytes, name: str) -> Any:
     return document.get(name) if isinstance(document, dict) else None
 
 
-def _cached_result(entry: Entry | None) -> dict[str, Any] | None:
+def _cached_result(entry: CachedAnswer | None) -> dict[str, Any] | None:
     if entry is None:
         return None
     result: dict[str, Any] = json.loads(entry.content)["results"][0]

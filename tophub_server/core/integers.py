@@ -1,6 +1,24 @@
-"""Arithmetic on extents."""
+"""Arithmetic on extents and indices."""
 
 import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "FloorMod": operator.mod,
+    "LT": operator.lt,
+    "LE": operator.le,
+    "GT": operator.gt,
+    "GE": operator.ge,
+    "EQ": operator.eq,
+    "And": operator.and_,
+}
+"""What TVM's usual nodes of an index or a condition compute, for numbers and arrays alike."""
 
 
 def divisors(number: int, at_most: float = math.inf) -> list[int]:

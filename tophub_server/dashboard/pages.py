@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from tophub_server.core.errors import BadInput
 from tophub_server.dashboard import exports
 from tophub_server.dashboard.documents import activity, coverage, packages, records, search
-from tophub_server.dashboard.documents.diffs import Filter, Review
+from tophub_server.dashboard.documents.diffs import Review, ReviewFilter
 from tophub_server.dashboard.rendering import HEADERS, render, respond, wants_json
 from tophub_server.dashboard.site import PageNumber, Served, Site
 
@@ -42,7 +42,7 @@ _add_page("/jobs/{job}", "job.html", activity.job_details)
 @dataclass(frozen=True)
 class _DiffAddress:
     package: str
-    only: Annotated[Filter, Depends()]
+    only: Annotated[ReviewFilter, Depends()]
     old: Annotated[str, Query(alias="from")] = ""
     new: Annotated[str, Query(alias="to")] = ""
 
@@ -65,7 +65,7 @@ def draft(
     site: Served,
     package: str,
     name: str,
-    only: Annotated[Filter, Depends()],
+    only: Annotated[ReviewFilter, Depends()],
     page: PageNumber = 1,
 ) -> Response:
     return diff(request, site, _DiffAddress(package, only, "", f"draft:{name}"), page)

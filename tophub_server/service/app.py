@@ -16,7 +16,7 @@ from tophub_server.service.jobs.dispatch import dispatching
 from tophub_server.service.jobs.leases import JobKind, Leases
 from tophub_server.service.jobs.queue import Queue
 from tophub_server.service.jobs.tuning.jobs import Tunings
-from tophub_server.service.jobs.tuning.trials import Trials
+from tophub_server.service.jobs.tuning.trials import TrialStore
 from tophub_server.service.jobs.tuning.unattended import Unattended
 from tophub_server.service.jobs.validation.jobs import Validations
 from tophub_server.service.jobs.worker import Worker
@@ -80,7 +80,7 @@ class Service:
         self.withdrawals = Withdrawals(
             database, registry, catalog, indexes, eligibility, runners_up
         )
-        self.trials = Trials(database)
+        self.trials = TrialStore(database)
         self.queue = Queue(database)
         self.validations = Validations(database, registry, catalog, indexes, self.queue, settings)
         self.access = Access(database, catalog, settings.admin_token)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import insert, select, tuple_, update
 
@@ -27,32 +28,16 @@ class KeptLog:
 
 
 def keep(
-    connection: Connection,
-    package: str,
-    chunks: Iterable[bytes],
-    *,
-    sha256: str,
-    size: int,
-    model: str,
-    publisher: str,
-    tvm_version: str | None,
-    drafted: bool,
+    connection: Connection, package: str, chunks: Iterable[bytes], *, drafted: bool, **about: Any
 ) -> int:
-    """Store compressed chunks, unless the package has this log already."""
-    identity = {"package": package, "sha256": sha256, "model": model}
+    """Store compressed chunks, unless the package has this log. `about` is for a `KeptLog`."""
+    identity = {"package": package, "sha256": about["sha256"], "model": about["model"]}
     known = connection.scalar(select(logs.c.id).filter_by(**identity))
     if known is not None:
         if not drafted:
             connection.execute(update(logs).filter_by(id=known).values(drafted=False))
         return int(known)
-    new = insert(logs).values(
-        **identity,
-        drafted=drafted,
-        size=size,
-        publisher=publisher,
-        tvm_version=tvm_version,
-        created=time.time(),
-    )
+    new = insert(logs).values(**about, package=package, drafted=drafted, created=time.time())
     log_id = new_id(connection, new)
     for number, chunk in enumerate(chunks):
         connection.execute(insert(log_chunks), {"log_id": log_id, "number": number, "zstd": chunk})

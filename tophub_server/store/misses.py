@@ -15,7 +15,7 @@ _ORPHAN_SECONDS = 3600
 """A function may arrive before another process has written out its miss."""
 
 
-class Seen(NamedTuple):
+class MissedQuestion(NamedTuple):
     """A question that missed."""
 
     id: int
@@ -36,7 +36,9 @@ class Miss(NamedTuple):
     has_function: bool
 
 
-def count(connection: Connection, seen: Sequence[tuple[Seen, int]], capacity: int) -> None:
+def count(
+    connection: Connection, seen: Sequence[tuple[MissedQuestion, int]], capacity: int
+) -> None:
     """Add to the counts. A newcomer to a full list starts level with the entry that gives way."""
     now, is_full = time.time(), total(connection, STATES) >= capacity
     floor = connection.execute(select(func.min(misses.c.priority))).scalar() if is_full else 0

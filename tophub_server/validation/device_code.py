@@ -29,7 +29,7 @@ class NotEmulated(Unsupported):
         super().__init__("not_emulated", reason)
 
 
-class Writer:
+class CodeWriter:
     def __init__(self) -> None:
         self.code: Code = {"memories": [], "kernels": []}
         self.places: dict[Any, int] = {}

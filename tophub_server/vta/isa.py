@@ -49,7 +49,7 @@ class Unit(IntEnum):
     STORE = 2
 
 
-class Field(NamedTuple):
+class BitField(NamedTuple):
     word: int
     shift: int
     bits: int
@@ -59,17 +59,17 @@ class Field(NamedTuple):
         return (1 << self.bits) - 1
 
 
-class Format:
+class BitFormat:
     """Bit fields as a C compiler lays them out: from bit 0 up, and never across two words."""
 
     def __init__(self, name: str, words: int, word_bits: int, widths: dict[str, int]) -> None:
         self._words = words
-        self.fields: dict[str, Field] = {}
+        self.fields: dict[str, BitField] = {}
         word = shift = 0
         for field, bits in widths.items():
             if shift + bits > word_bits:
                 word, shift = word + 1, 0
-            self.fields[field] = Field(word, shift, bits)
+            self.fields[field] = BitField(word, shift, bits)
             shift += bits
         if word >= words:
             raise BadInput(
@@ -106,8 +106,8 @@ TOKENS = ("pop_prev", "pop_next", "push_prev", "push_next")
 _HEAD = {"opcode": 3, **dict.fromkeys(TOKENS, 1)}
 _PADS = ("y_pad_0", "y_pad_1", "x_pad_0", "x_pad_1")
 
-HEAD = Format("an instruction", 2, 64, _HEAD)
-TRANSFER = Format(
+HEAD = BitFormat("an instruction", 2, 64, _HEAD)
+TRANSFER = BitFormat(
     "a load or store",
     2,
     64,
@@ -131,14 +131,14 @@ class VtaIsa:
         self.hardware = hardware
         uop, acc = log2(hardware.uop_depth), log2(hardware.acc_depth)
         inp, wgt = log2(hardware.inp_depth), log2(hardware.wgt_depth)
-        self.uop = Format("a micro-op", 1, 32, {"dst": acc, "src": max(acc, inp), "wgt": wgt})
+        self.uop = BitFormat("a micro-op", 1, 32, {"dst": acc, "src": max(acc, inp), "wgt": wgt})
 
         loops = {"reset": 1, "uop_begin": uop, "uop_end": uop + 1, "iter_out": 14, "iter_in": 14}
         looped = {**_HEAD, **loops, **_factors("dst", acc)}
         gemm = {**looped, **_factors("src", inp), **_factors("wgt", wgt)}
         alu = {**looped, **_factors("src", acc), "alu_op": 3, "use_imm": 1, "imm": 16}
-        self.gemm = Format("a GEMM instruction", 2, 64, gemm)
-        self.alu = Format("an ALU instruction", 2, 64, alu)
+        self.gemm = BitFormat("a GEMM instruction", 2, 64, gemm)
+        self.alu = BitFormat("an ALU instruction", 2, 64, alu)
 
     def decode(self, low: int, high: int) -> dict[str, int]:
         opcode = HEAD.decode(low, high)["opcode"]

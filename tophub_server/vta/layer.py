@@ -28,7 +28,7 @@ class NotPacked(BadInput):
     """The arguments are not an operator in VTA's packed layout."""
 
 
-class Axis(NamedTuple):
+class LayerAxis(NamedTuple):
     """The rows or the columns of a layer."""
 
     size: int = 1
@@ -72,8 +72,8 @@ class VtaLayer:
     out_dtype: str
     conv: Convolution | None = None
     """What the arguments ask for. `rows` and `columns` are what the template computes."""
-    rows: Axis = Axis()  # noqa: RUF009 (a tuple)
-    columns: Axis = Axis()  # noqa: RUF009
+    rows: LayerAxis = LayerAxis()  # noqa: RUF009 (a tuple)
+    columns: LayerAxis = LayerAxis()  # noqa: RUF009
 
     @classmethod
     def of(cls, signature: Signature) -> "VtaLayer":
@@ -195,19 +195,19 @@ def _convolution(kind: Kind, signature: Signature) -> VtaLayer:
     return VtaLayer(kind, conv.data, conv.kernel, conv.out_dtype, conv, rows, columns)
 
 
-def _plain_axis(conv: Convolution, axis: int) -> Axis:
+def _plain_axis(conv: Convolution, axis: int) -> LayerAxis:
     # The template puts the leading pad on both sides, and pads nothing if the top pad is zero.
     pad = conv.padding[axis] if conv.padding[0] else 0
     size, kernel, stride = conv.input_size[axis], conv.kernel_size[axis], conv.strides[axis]
-    return Axis(size, kernel, stride, pad, (size + 2 * pad - kernel) // stride + 1)
+    return LayerAxis(size, kernel, stride, pad, (size + 2 * pad - kernel) // stride + 1)
 
 
-def _spread_axis(conv: Convolution, axis: int) -> Axis:
+def _spread_axis(conv: Convolution, axis: int) -> LayerAxis:
     spread = (conv.input_size[axis] - 1) * conv.strides[axis] + 1
     kernel, out = conv.kernel_size[axis], conv.output_size[axis]
     margin = kernel - 1 - conv.padding[axis]
     pad, skipped = max(margin, 0), max(-margin, 0)
-    return Axis(min(spread - skipped, out + kernel - 1 - pad), kernel, 1, pad, out, skipped)
+    return LayerAxis(min(spread - skipped, out + kernel - 1 - pad), kernel, 1, pad, out, skipped)
 
 
 def _tensor(signature: Signature, name: str, rank: int) -> Tensor:

@@ -34,7 +34,7 @@ from tophub_server.vta.isa import (
     Stream,
     VtaIsa,
 )
-from tophub_server.vta.layer import Axis
+from tophub_server.vta.layer import LayerAxis
 from tophub_server.vta.plan import EPILOGUE_STEPS, GemmLoops, Loop, TilePlan, Transfer
 
 _PAGE_BYTES = 4096
@@ -267,7 +267,7 @@ def _expressible(transfer: Transfer | None) -> Transfer:
     return transfer
 
 
-def _clip(axis: Axis, output: Array, window: int) -> tuple[Array, Array, Array]:
+def _clip(axis: LayerAxis, output: Array, window: int) -> tuple[Array, Array, Array]:
     """The first input of the window that starts at `output`, and the zeros before and after."""
     start = output * axis.stride - axis.pad
     return np.maximum(start, 0), np.maximum(-start, 0), np.maximum(start + window - axis.size, 0)

@@ -8,7 +8,7 @@ from tophub_server.core.records import Config, UnusableConfig
 from tophub_server.core.targets import Target
 from tophub_server.vta.faults import Violation
 from tophub_server.vta.hardware import VtaHardware, from_model
-from tophub_server.vta.layer import TEMPLATES, Axis, NotPacked, VtaLayer, VtaTiling
+from tophub_server.vta.layer import TEMPLATES, LayerAxis, NotPacked, VtaLayer, VtaTiling
 from tophub_server.vta.plan import Span, TilePlan
 
 # The runtime keeps a kernel for each value of one loop variable, in a table of this size.
@@ -186,7 +186,7 @@ def _padding(plan: TilePlan) -> Iterator[Violation]:
     yield from _tile_of_padding("columns", layer.columns, tiling.tile_w)
 
 
-def _tile_of_padding(unit: str, axis: Axis, tile: int) -> Iterator[Violation]:
+def _tile_of_padding(unit: str, axis: LayerAxis, tile: int) -> Iterator[Violation]:
     window = axis.window(tile)
     if axis.padding < window:
         return

@@ -15,7 +15,7 @@ from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.targets import Target
 from tophub_server.vta.faults import Violation
 from tophub_server.vta.hardware import VtaHardware, from_model
-from tophub_server.vta.layer import TEMPLATES, Axis, NotPacked, VtaLayer, VtaTiling
+from tophub_server.vta.layer import TEMPLATES, LayerAxis, NotPacked, VtaLayer, VtaTiling
 from tophub_server.vta.plan import TilePlan
 from tophub_server.vta.rules import layer_faults, plan_faults, shortest_tile
 
@@ -86,7 +86,7 @@ def _candidates(
                     yield plan
 
 
-def _sides(axis: Axis, threads: int, hardware: VtaHardware) -> list[int]:
+def _sides(axis: LayerAxis, threads: int, hardware: VtaHardware) -> list[int]:
     """Tile heights or widths. No load can take a window that is shorter than its padding."""
     factors = divisors(axis.out // threads, hardware.acc_depth)
     return [factor for factor in factors if axis.window(factor) >= axis.padding]

@@ -45,9 +45,7 @@ def _schedule_unpacked(schedule: Any, config: Config) -> None:
     schedule.unroll(total)
     row, column, lane, k = schedule.get_loops("vectors")[-4:]
     schedule.reorder(k, row, column, lane)
-    schedule.unroll(row)
-    schedule.unroll(column)
-    schedule.vectorize(lane)
+    knobs.keep_in_registers(schedule, row, column, lane)
     schedule.decompose_reduction("vectors", k)
 
 
@@ -86,7 +84,5 @@ def _schedule_packed(schedule: Any, config: Config) -> None:
     schedule.reorder(x_task, y_task, y_tile, x_tile, steps, *unrolled, lane)
     knobs.accumulate_at(schedule, x_tile)
     schedule.parallel(schedule.fuse(x_task, y_task))
-    for loop in unrolled:
-        schedule.unroll(loop)
-    schedule.vectorize(lane)
+    knobs.keep_in_registers(schedule, *unrolled, lane)
     schedule.decompose_reduction("output", steps)

@@ -74,3 +74,10 @@ def accumulate_at(schedule: Any, loop: Any) -> None:
     write_back = schedule.cache_write("output", 0, "global")
     schedule.reverse_compute_at(write_back, loop, preserve_unit_loops=True)
     schedule.vectorize(schedule.get_loops(write_back)[-1])
+
+
+def keep_in_registers(schedule: Any, *loops: Any) -> None:
+    """Unroll a tile's loops, and make the last of them a vector."""
+    for loop in loops[:-1]:
+        schedule.unroll(loop)
+    schedule.vectorize(loops[-1])

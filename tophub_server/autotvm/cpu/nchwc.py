@@ -55,7 +55,7 @@ def depthwise(conv: Convolution, config: Config) -> Rendering:
 
     schedule = _define(conv, data, weights, element)
     kh, kw = schedule.get_loops("output")[-2:]
-    _schedule_rows(schedule, config, [kh, kw], unrolled=kw if config["unroll_kw"] else None)
+    _schedule_rows(schedule, config, [kh, kw], unrolled=[kw] if config["unroll_kw"] else [])
     return _kernel(conv, schedule, in_block, partial(_pack_weights, 1, out_block))
 
 
@@ -91,22 +91,21 @@ def _define(conv: Convolution, data: Any, weights: Any, element: Any) -> Any:
 def _schedule_window(schedule: Any, config: Config) -> None:
     chunk, kh, kw, channel = schedule.get_loops("output")[-4:]
     if config["unroll_kw"]:
-        _schedule_rows(schedule, config, [chunk, kh, channel, kw], unrolled=kw)
+        _schedule_rows(schedule, config, [chunk, kh, channel, kw], unrolled=[kw])
     else:
-        _schedule_rows(schedule, config, [chunk, kh, kw, channel], unrolled=None)
+        _schedule_rows(schedule, config, [chunk, kh, kw, channel], unrolled=[])
 
 
-def _schedule_rows(schedule: Any, config: Config, reductions: list[Any], unrolled: Any) -> None:
+def _schedule_rows(
+    schedule: Any, config: Config, reductions: list[Any], unrolled: list[Any]
+) -> None:
     """Keep `tile_ow` vectors of one output row in registers for the whole sum."""
     n, f, h, w, lane = schedule.get_loops("output")[:5]
     columns, column = schedule.split(w, [None, knobs.tile(config, "tile_ow")])
     schedule.reorder(columns, *reductions, column, lane)
     knobs.accumulate_at(schedule, columns)
     schedule.parallel(schedule.fuse(n, f, h))
-    if unrolled is not None:
-        schedule.unroll(unrolled)
-    schedule.unroll(column)
-    schedule.vectorize(lane)
+    knobs.keep_in_registers(schedule, *unrolled, column, lane)
     schedule.decompose_reduction("output", reductions[0])
 
 
@@ -118,9 +117,7 @@ def _schedule_pointwise(schedule: Any, config: Config) -> None:
     schedule.reorder(rows, columns, *reductions, row, column, lane)
     knobs.accumulate_at(schedule, rows)
     schedule.parallel(schedule.fuse(n, f, rows))
-    schedule.unroll(row)
-    schedule.unroll(column)
-    schedule.vectorize(lane)
+    knobs.keep_in_registers(schedule, row, column, lane)
     schedule.decompose_reduction("output", reductions[0])
 
 

@@ -140,11 +140,9 @@ def _schedule_data_transform(schedule: Any) -> None:
     schedule.reorder(chunk, channel, i, j, lane)
     schedule.compute_at("data_rows", channel, preserve_unit_loops=True)
     schedule.compute_at("patches", channel, preserve_unit_loops=True)
-    schedule.unroll(j)
-    schedule.vectorize(lane)
+    knobs.keep_in_registers(schedule, j, lane)
     row, _, lane = schedule.get_loops("data_rows")[-3:]
-    schedule.unroll(row)
-    schedule.vectorize(lane)
+    knobs.keep_in_registers(schedule, row, lane)
     schedule.parallel(chunk)
 
 

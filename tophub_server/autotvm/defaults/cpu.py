@@ -10,7 +10,6 @@ processor's vector registers, and no more is unrolled than AutoTVM's tuner would
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tophub_server.autotvm.defaults import Suggestion, nearest_config, registers, with_known_batch
 from tophub_server.core.integers import divisors
@@ -57,11 +56,6 @@ class _Fitting:
 
     def lanes(self, name: str, extent: int) -> int:
         return self.tile(name, extent, max(8, self.cpu.lanes()), 4 * self.cpu.lanes())
-
-    def choice(self, name: str, allowed: Sequence[Any]) -> Any:
-        """The donor's value if it is allowed, or else the first that is."""
-        value = self.donor.get(name)
-        return allowed[allowed.index(value)] if value in allowed else allowed[0]
 
     def marks(self, name: str, default: tuple[str, ...]) -> list[str]:
         marks = self.donor.get(name)
@@ -223,11 +217,12 @@ def _spatial_pack(fitting: _Fitting) -> list[Knob]:
         + fitting.marks("ann_spatial", ("unroll", "unroll", "vec")),
         (*conv.kernel_size, rows.value[1], columns.value[1], lanes),
     )
+    is_outermost = fitting.donor.get("reorder_0") == _LANES_OUTERMOST
     return [
         _split("tile_co", filters, lanes),
         rows,
         columns,
-        Knob("reorder_0", "re", fitting.choice("reorder_0", (_LANES_INNERMOST, _LANES_OUTERMOST))),
+        Knob("reorder_0", "re", _LANES_OUTERMOST if is_outermost else _LANES_INNERMOST),
         Knob("ann_reduce", "an", marks[:2]),
         Knob("ann_spatial", "an", marks[2:]),
     ]

@@ -39,8 +39,8 @@ def nchwc(schedule: Any, found: Recognised, config: Config) -> None:
     is_pointwise = conv.kernel_size == (1, 1)
     rows = knobs.rows(config) if is_pointwise else 1
     in_block = knobs.whole_tile(config, "tile_ic", conv.data.shape[1])
-    tile = _Tile(rows, knobs.tile(config, "tile_ow"), _lanes(found, config, "tile_oc"), in_block)
-    loops = _tile(schedule, found, tile)
+    lanes = knobs.whole_tile(config, "tile_oc", conv.out_channels)
+    loops = _tile(schedule, found, _Tile(rows, knobs.tile(config, "tile_ow"), lanes, in_block))
     channels, kernel_row, kernel_column = loops.reductions
     chunk, channel = schedule.split(channels, [None, in_block])
     if not is_pointwise and config["unroll_kw"]:
@@ -48,22 +48,23 @@ def nchwc(schedule: Any, found: Recognised, config: Config) -> None:
         schedule.unroll(kernel_column)
     else:
         schedule.reorder(chunk, kernel_row, kernel_column, channel)
-    _keep_in_vectors(schedule, loops)
+    knobs.keep_in_registers(schedule, *loops.inner)
     _finish(schedule, loops, chunk)
 
 
 def depthwise_nchwc(schedule: Any, found: Recognised, config: Config) -> None:
-    lanes = _lanes(found, config, "tile_oc")
+    lanes = knobs.whole_tile(config, "tile_oc", found.conv.out_channels)
     loops = _tile(schedule, found, _Tile(1, knobs.tile(config, "tile_ow"), lanes, lanes))
     if config["unroll_kw"]:
         schedule.unroll(loops.reductions[-1])
-    _keep_in_vectors(schedule, loops)
+    knobs.keep_in_registers(schedule, *loops.inner)
     _finish(schedule, loops, loops.reductions[0])
 
 
 def spatial_pack(schedule: Any, found: Recognised, config: Config) -> None:
     rows, columns = knobs.tile(config, "tile_oh"), knobs.tile(config, "tile_ow")
-    loops = _tile(schedule, found, _Tile(rows, columns, _lanes(found, config, "tile_co")))
+    lanes = knobs.whole_tile(config, "tile_co", found.conv.out_channels)
+    loops = _tile(schedule, found, _Tile(rows, columns, lanes))
     nest = [*loops.outer, *loops.reductions, *loops.inner]
     ordered = knobs.reorder(schedule, config, "reorder_0", nest)
     knobs.annotate(schedule, config, "ann_reduce", loops.reductions[1:])
@@ -73,15 +74,10 @@ def spatial_pack(schedule: Any, found: Recognised, config: Config) -> None:
 
 def depthwise_arm(schedule: Any, found: Recognised, config: Config) -> None:
     rows, columns = knobs.tile(config, "tile_h"), knobs.tile(config, "tile_w")
-    lanes = _lanes(found, config, "tile_c")
+    lanes = knobs.whole_tile(config, "tile_c", found.conv.out_channels)
     loops = _tile(schedule, found, _Tile(rows, columns, lanes, lanes))
     knobs.annotate(schedule, config, "ann", loops.inner)
     _finish(schedule, loops, loops.reductions[0])
-
-
-def _lanes(found: Recognised, config: Config, knob: str) -> int:
-    filters = found.conv.kernel.shape[1 if found.conv.transposed else 0]
-    return knobs.whole_tile(config, knob, filters)
 
 
 def _tile(schedule: Any, found: Recognised, tile: _Tile) -> _Loops:
@@ -133,13 +129,6 @@ def _pack_kernel(schedule: Any, block: Any, found: Recognised, lanes: int) -> No
     )
     schedule.reorder(chunks, *rest, lane)
     schedule.parallel(schedule.fuse(chunks, rest[0]))
-
-
-def _keep_in_vectors(schedule: Any, loops: _Loops) -> None:
-    row, column, lane = loops.inner
-    schedule.unroll(row)
-    schedule.unroll(column)
-    schedule.vectorize(lane)
 
 
 def _finish(schedule: Any, loops: _Loops, first_in_tile: Any) -> None:

@@ -13,7 +13,7 @@ EPILOGUES = ((), ("bias",), ("relu",), ("bias", "relu"))
 
 def layer(conv: Convolution, epilogue: tuple[str, ...] = ()) -> Any:
     """A Relax module of data, kernel and, if `epilogue` has one, bias."""
-    filters = conv.kernel.shape[1] * conv.groups if conv.transposed else conv.kernel.shape[0]
+    filters = conv.out_channels
     data = relax.Var("data", relax.TensorType(conv.data.shape, conv.data.dtype))
     kernel = relax.Var("kernel", relax.TensorType(conv.kernel.shape, conv.kernel.dtype))
     bias = relax.Var("bias", relax.TensorType((1, filters, *[1] * conv.rank), conv.out_dtype))

@@ -50,7 +50,7 @@ _PINS_SINCE = {
 Status = Literal["added", "updated", "unchanged", "kept", "empty", "missing"]
 
 
-class File(NamedTuple):
+class CachedFile(NamedTuple):
     name: str
     status: Status
     source: str | None
@@ -93,7 +93,7 @@ def _by_package(sources: Sequence[str], names: dict[str, str], release: Release)
 
 def _fetch(
     client: Client, source: str, name: str, release: Release, team: str | None
-) -> tuple[File, bytes | None]:
+) -> tuple[CachedFile, bytes | None]:
     try:
         version = client.version(source)
     except ServerError as error:
@@ -105,11 +105,11 @@ def _fetch(
             team and "@" not in source and client.download(source, for_tvm=str(release), team=team)
         )
         if own:
-            return File(name, "added", team, own.count(b"\n"), None), own
-        return File(name, "missing", None, None, str(error)), None
+            return CachedFile(name, "added", team, own.count(b"\n"), None), own
+        return CachedFile(name, "missing", None, None, str(error)), None
     pinned = f"{version['package']}@{version['version']}"
     log = client.download(pinned, for_tvm=str(release), team=team)
-    return File(name, "added", pinned, log.count(b"\n"), None), log
+    return CachedFile(name, "added", pinned, log.count(b"\n"), None), log
 
 
 def _store(path: Path, log: bytes | None, offline: bool) -> Status:

@@ -20,7 +20,7 @@ from tophub_server.formats import text
 from tophub_server.formats.log import cut_short, files_of, source_chunks
 
 
-class Bundle(AbstractContextManager["Bundle"]):
+class JoinedLogs(AbstractContextManager["JoinedLogs"]):
     """Several logs as one upload, and its findings traced back to them."""
 
     def __init__(self, files: Sequence[Path]) -> None:
@@ -91,7 +91,7 @@ def upload(
     if draft is not None and replace:
         raise BadInput("a draft is laid over the newest version, so it cannot --replace it")
     refusal = None
-    with Bundle(files) as bundle, progress_bar() as progress:
+    with JoinedLogs(files) as bundle, progress_bar() as progress:
         task = progress.add_task("Uploading", total=bundle.size)
         try:
             answer = remote.client().upload(

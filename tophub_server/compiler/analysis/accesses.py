@@ -1,28 +1,17 @@
 """Which element of an input an operand reads, through the stages that pad, spread or flip it."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tophub_server.core.integers import OPERATORS
+
 Point = Mapping[Any, Any]
 """A value for each block variable: a number, or an array of them."""
 
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "FloorMod": operator.mod,
-    "LT": operator.lt,
-    "LE": operator.le,
-    "GT": operator.gt,
-    "GE": operator.ge,
-    "EQ": operator.eq,
-    "And": np.logical_and,
-}
 _WITHOUT_ROUNDING = {**OPERATORS, "FloorDiv": operator.truediv}
 
 

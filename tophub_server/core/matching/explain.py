@@ -53,7 +53,8 @@ class Surroundings:
     def nearest(self, count: int) -> list[Located]:
         """Valid records of the asked template, this very operator's first."""
         same = [found for found in self._same if not found.entry.record.failed]
-        ranked = (found for _, _, found in self._ranked if self._has_asked_template(found))
+        template = self._query.signature.template
+        ranked = (found for *_, found in self._ranked if found.entry.signature.template == template)
         return [*sorted(same, key=self._preference), *ranked][:count]
 
     def tuned_nearby(self) -> list[Located]:
@@ -68,9 +69,6 @@ class Surroundings:
                     ranked = self._distances.to(stored), record.cost, found
                     best[record.key] = min(best.get(record.key, ranked), ranked, key=_BY_RANK)
         return [found for *_, found in sorted(best.values(), key=_BY_RANK)]
-
-    def _has_asked_template(self, found: Located) -> bool:
-        return found.entry.signature.template == self._query.signature.template
 
     def _reachable(self, found: Located) -> bool:
         return self._reaches(found.entry.record.target)

@@ -19,7 +19,7 @@ _REMEMBERED_KNOBS = 2048
 _Verdict = TypeVar("_Verdict")
 
 
-class Fit(NamedTuple):
+class Misfit(NamedTuple):
     faults: list[str]
     """The faults of the config on which TVM raises an exception."""
     misfits: list[str]
@@ -49,7 +49,7 @@ class Needs:
         self._forms = {form.name: form for form in forms}
         self._judged = remembering(self._judge)
 
-    def fit(self, config: Config, extents: Mapping[str, int]) -> Fit | None:
+    def fit(self, config: Config, extents: Mapping[str, int]) -> Misfit | None:
         """Says how a config does not fit, or gives `None` if it fits in every way."""
         judged = dict(self._judged(config))
         faults, misfits = [], []
@@ -64,7 +64,7 @@ class Needs:
                 extent = extents.get(form.axis, product)
                 if product != extent and not _leaves_no_rest(form, product, extent):
                     misfits.append(f"{name} {show_value(config[name])} splits an axis of {extent}")
-        return Fit(faults, misfits) if faults or misfits else None
+        return Misfit(faults, misfits) if faults or misfits else None
 
     def _judge(self, knob: Knob) -> tuple[str, tuple[str | None, int | None]]:
         """Gives a knob's name with what is wrong with it, or else with the product of its split."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class TargetKind:
     keys: tuple[str, ...]
     """The keys that a target has unless it gives `-keys`."""
     options: str = ""
@@ -20,23 +20,23 @@ _NVIDIA = {"max_num_threads": "1024", "thread_warp_size": "32"}
 _PORTABLE = {"max_num_threads": "256", "max_threads_per_block": "256", "thread_warp_size": "1"}
 
 KINDS = {
-    "llvm": Kind(
+    "llvm": TargetKind(
         ("cpu",),
         "mattr mcpu mtriple mfloat-abi mabi num-cores opt-level cl-opt jit vector-width fast-math "
         "fast-math-nnan fast-math-ninf fast-math-nsz fast-math-arcp fast-math-contract "
         "fast-math-reassoc",
     ),
-    "c": Kind(("cpu",), "mcpu march workspace-byte-alignment constants-byte-alignment"),
-    "cuda": Kind(
+    "c": TargetKind(("cpu",), "mcpu march workspace-byte-alignment constants-byte-alignment"),
+    "cuda": TargetKind(
         ("cuda", "gpu"), f"{_LIMITS} mcpu arch registers_per_block l2_cache_size_bytes", _NVIDIA
     ),
-    "nvptx": Kind(("cuda", "gpu"), f"{_LIMITS} mcpu mtriple", _NVIDIA),
-    "rocm": Kind(
+    "nvptx": TargetKind(("cuda", "gpu"), f"{_LIMITS} mcpu mtriple", _NVIDIA),
+    "rocm": TargetKind(
         ("rocm", "gpu"),
         f"{_LIMITS} mcpu mtriple mattr",
         _PORTABLE | {"thread_warp_size": "64", "max_shared_memory_per_block": "65536"},
     ),
-    "opencl": Kind(
+    "opencl": TargetKind(
         ("opencl", "gpu"),
         f"{_LIMITS} texture_spatial_limit max_function_args image_base_address_alignment",
         _PORTABLE
@@ -48,7 +48,7 @@ KINDS = {
             "image_base_address_alignment": "64",
         },
     ),
-    "metal": Kind(
+    "metal": TargetKind(
         ("metal", "gpu"),
         f"{_LIMITS} max_function_args",
         _PORTABLE
@@ -58,7 +58,7 @@ KINDS = {
             "max_function_args": "31",
         },
     ),
-    "vulkan": Kind(
+    "vulkan": TargetKind(
         ("vulkan", "gpu"),
         f"{_LIMITS} mattr supports_float16 supports_float32 supports_float64 supports_int8 "
         "supports_int16 supports_int32 supports_int64 supports_8bit_buffer supports_16bit_buffer "
@@ -70,19 +70,21 @@ KINDS = {
         "driver_version vulkan_api_version max_spirv_version",
         _PORTABLE | {"supports_float32": "1", "supports_int32": "1"},
     ),
-    "webgpu": Kind(("webgpu", "gpu"), "max_num_threads", {"max_num_threads": "256"}),
-    "hexagon": Kind(("hexagon", "cpu"), "mattr mcpu mtriple llvm-options num-cores vtcm-capacity"),
-    "trn": Kind(
+    "webgpu": TargetKind(("webgpu", "gpu"), "max_num_threads", {"max_num_threads": "256"}),
+    "hexagon": TargetKind(
+        ("hexagon", "cpu"), "mattr mcpu mtriple llvm-options num-cores vtcm-capacity"
+    ),
+    "trn": TargetKind(
         (), "num-cores partition_size max_sbuf_size_per_partition max_psum_size_per_partition"
     ),
-    "sdaccel": Kind(("sdaccel", "hls")),
-    "aocl": Kind(("aocl", "hls")),
-    "aocl_sw_emu": Kind(("aocl", "hls")),
-    "opengl": Kind(("opengl",)),
-    "stackvm": Kind(("cpu",)),
-    "ext_dev": Kind(()),
-    "hybrid": Kind(()),
-    "composite": Kind((), "devices"),
+    "sdaccel": TargetKind(("sdaccel", "hls")),
+    "aocl": TargetKind(("aocl", "hls")),
+    "aocl_sw_emu": TargetKind(("aocl", "hls")),
+    "opengl": TargetKind(("opengl",)),
+    "stackvm": TargetKind(("cpu",)),
+    "ext_dev": TargetKind(()),
+    "hybrid": TargetKind(()),
+    "composite": TargetKind((), "devices"),
 }
 
 RETIRED_OPTIONS = {

@@ -17,7 +17,7 @@ from tophub_server.core.targets.kinds import (
     PACKAGE_ALIASES,
     PINNED_PACKAGES,
     RETIRED_OPTIONS,
-    Kind,
+    TargetKind,
 )
 from tophub_server.core.targets.tags import TAGS, tagged_target
 
@@ -119,7 +119,7 @@ def _parse(text: str) -> Target:
             raise BadInput(f"{kind!r} is no kind of target; TVM has {', '.join(KINDS)}")
     except BadInput as error:
         raise BadInput(f"cannot read the target {text[:200]!r}: {error}") from None
-    declared = KINDS.get(kind, Kind(()))
+    declared = KINDS.get(kind, TargetKind(()))
     keys = _keys(kind, declared, options)
     model = options.get("model") or UNKNOWN_MODEL
     telling = {
@@ -222,7 +222,7 @@ def _under_todays_names(written: list[tuple[str, str]]) -> dict[str, str]:
     return options
 
 
-def _keys(kind: str, declared: Kind, options: Mapping[str, str]) -> tuple[str, ...]:
+def _keys(kind: str, declared: TargetKind, options: Mapping[str, str]) -> tuple[str, ...]:
     keys = [key for key in options.get("keys", "").split(",") if key]
     if kind in ("llvm", "c") and _is_arm(options):
         keys += ["arm_cpu", "cpu"]

@@ -61,14 +61,12 @@ def job_details(site: Served, job: str, page_number: PageNumber = 1) -> Document
     report = site.service.validations.report(site.service.queue.find(job)).to_json()
     rank = {"unsupported": 1, "correct": 2}
     verdicts = sorted(report["verdicts"], key=lambda verdict: rank.get(verdict["verdict"], 0))
-    page = Page.of(len(verdicts), page_number)
-    pending = report["status"] != "done"
-    return report | {"verdicts": page.take(verdicts), "page": page, "pending": pending}
+    return _with_page(report, "verdicts", verdicts, page_number)
 
 
 def tuning_list(site: Served, page_number: PageNumber = 1) -> Document:
     listed, page = _paged(partial(site.service.queue.recent, kind="tuning"), page_number)
-    jobs = [_with_totals(site.service.tunings.report(each.job).to_json()) for each in listed]
+    jobs = [_with_totals(site.service.tunings.report(each.job)) for each in listed]
     return {
         "jobs": [job | {"kernels": len(job["kernels"])} for job in jobs],
         "workers": [machine.model_dump() for machine in site.service.queue.machines()],
@@ -79,13 +77,14 @@ def tuning_list(site: Served, page_number: PageNumber = 1) -> Document:
 
 def tuning_details(site: Served, job: str, page_number: PageNumber = 1) -> Document:
     """Gives a job's progress, and a page of its kernels, the slowest first."""
-    report = _with_totals(
-        site.service.tunings.report(site.service.queue.find(job, "tuning")).to_json()
-    )
+    report = _with_totals(site.service.tunings.report(site.service.queue.find(job, "tuning")))
     kernels = sorted(report["kernels"], key=lambda k: -(k["before_s"] or 0) * k["calls"])
-    page = Page.of(len(kernels), page_number)
-    pending = report["status"] != "done"
-    return report | {"kernels": page.take(kernels), "page": page, "pending": pending}
+    return _with_page(report, "kernels", kernels, page_number)
+
+
+def _with_page(report: Document, name: str, items: Sequence[Any], number: int) -> Document:
+    page = Page.of(len(items), number)
+    return report | {name: page.take(items), "page": page, "pending": report["status"] != "done"}
 
 
 def _with_totals(report: Document) -> Document:

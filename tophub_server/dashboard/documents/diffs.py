@@ -34,7 +34,7 @@ PLOT_RESOLUTION = 1 / 48
 
 
 @dataclass(frozen=True)
-class Filter:
+class ReviewFilter:
     kind: str = ""
     operator: str = ""
     device: str = ""
@@ -47,7 +47,7 @@ class Filter:
 class Review:
     """The changes between two versions that pass a filter. The newer may be a draft."""
 
-    def __init__(self, library: Library, old: Version, new: Version, only: Filter) -> None:
+    def __init__(self, library: Library, old: Version, new: Version, only: ReviewFilter) -> None:
         self.old, self.new, self.only = old, new, only
         self._library, self._service = library, library.service
         self._comparison = library.service.diffs.comparison(old, new)
@@ -58,7 +58,7 @@ class Review:
         self._skipped = [v for v in self._history if old.rank < v.rank < new.rank]
 
     @classmethod
-    def of(cls, library: Library, package: str, old: str, new: str, only: Filter) -> "Review":
+    def of(cls, library: Library, package: str, old: str, new: str, only: ReviewFilter) -> "Review":
         """By default compares the newest version that has a predecessor with that one."""
         catalog, resolve = library.service.catalog.refresh(), library.service.drafts.resolve
         history = catalog.history(package)

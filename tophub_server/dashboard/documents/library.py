@@ -45,9 +45,6 @@ class Library:
             MemoryCache(CACHED_RECORDS, lambda f: len(f) + 10)
         )
         self._totals: MemoryCache[Totals] = MemoryCache(10_000)
-        self._withdrawn: MemoryCache[dict[int, Entry]] = MemoryCache(
-            50_000, lambda held: len(held) + 10
-        )
         self._rulings: MemoryCache[dict[int, Verdict]] = MemoryCache(
             250_000, lambda held: len(held) + 100
         )
@@ -103,16 +100,7 @@ class Library:
             return self._read(_lint, version)
 
         found = self._lints.get((str(version), version.sha256), records, lint)
-        if found is None:
-            return None
-        withdrawn = self.withdrawn(version).values()
-        return [*service.eligibility.refutations(str(version), withdrawn), *found]
-
-    def withdrawn(self, version: Version) -> dict[int, Entry]:
-        """By line, the records that lookups and the channel pass over."""
-        downloads = self.service.downloads
-        key = version.content, downloads.withdrawn_lines(version)
-        return self._withdrawn.obtain(key, partial(downloads.withdrawn, version))
+        return None if found is None else [*service.downloads.refutations(version), *found]
 
     def rulings(self, version: Version) -> dict[int, Verdict]:
         """By line, the verdict that counts for each validated record."""

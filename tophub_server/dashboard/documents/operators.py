@@ -19,7 +19,7 @@ from tophub_server.store import contents
 from tophub_server.store.versions import Version
 
 
-class Operator(NamedTuple):
+class OperatorName(NamedTuple):
     name: str
     family: str
 
@@ -43,13 +43,12 @@ class Group(NamedTuple):
 class Operators:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._names: MemoryCache[str] = MemoryCache(50_000)
-        self._functions: MemoryCache[dict[int, Operator]] = MemoryCache(
+        self._functions: MemoryCache[dict[int, OperatorName]] = MemoryCache(
             100_000, lambda held: len(held) + 1
         )
         self._groups: MemoryCache[list[Group]] = MemoryCache(50_000, lambda groups: len(groups) + 1)
 
-    def of(self, version: Version, entry: Entry) -> Operator:
+    def of(self, version: Version, entry: Entry) -> OperatorName:
         function = self._functions_of(version).get(signature_hash(entry.signature))
         return function or self._of_template(entry.signature.template)
 
@@ -88,15 +87,15 @@ class Operators:
             for key, records in counts.items()
         ]
 
-    def _of_template(self, template: str) -> Operator:
+    def _of_template(self, template: str) -> OperatorName:
         declared = self._service.registry.template(template)
         undeclared = "hashed" if is_hashed((template,)) else "unknown"
-        return Operator(template, declared.family if declared else undeclared)
+        return OperatorName(template, declared.family if declared else undeclared)
 
-    def _functions_of(self, version: Version) -> dict[int, Operator]:
+    def _functions_of(self, version: Version) -> dict[int, OperatorName]:
         """Describes a version's functions, by the hash of their signature."""
 
-        def read() -> dict[int, Operator]:
+        def read() -> dict[int, OperatorName]:
             with self._service.database.reading() as connection:
                 lines = {s.signature: s.line for s in contents.summaries(connection, content)}
             entries = self._service.indexes.at(content, lines.values())
@@ -105,14 +104,12 @@ class Operators:
         content = version.content
         return self._functions.obtain(content, read) if has_programs(version) else {}
 
-    def _function(self, entry: Entry) -> Operator:
+    def _function(self, entry: Entry) -> OperatorName:
         record, service = entry.record, self._service
         module = FORMATS[record.format].attachment(record) or b""
-        name = self._names.obtain(
-            module, lambda: function_name(service.indexes.attachment(module)) or "function"
-        )
+        name = function_name(service.indexes.attachment(module)) or "function"
         family = service.registry.signature(record.described_key or record.key).family
-        return Operator(name, "other" if family == "unknown" else family)
+        return OperatorName(name, "other" if family == "unknown" else family)
 
 
 def has_programs(version: Version) -> bool:

@@ -99,7 +99,7 @@ def _overview(library: Library, version: Version) -> dict[str, Any]:
         "families": counts_by(groups, "family"),
         "templates": counts_by(groups, "template"),
         "keys": _keys(library, version),
-        "withdrawn": len(library.withdrawn(version)),
+        "withdrawn": len(library.service.downloads.withdrawn_lines(version)),
         "verdicts": dict(Counter(ruled.verdict for ruled in rulings).most_common()),
         "validated": sum(ruled.verdict not in ("unsupported", "timeout") for ruled in rulings),
     }
@@ -109,7 +109,8 @@ def _keys(library: Library, version: Version) -> dict[str, Any] | None:
     totals, findings = library.totals(version), library.findings(version)
     if totals is None or findings is None:
         return None
-    withdrawn = (library.finder.releases(e.record) for e in library.withdrawn(version).values())
+    unserved = library.service.downloads.withdrawn(version).values()
+    withdrawn = (library.finder.releases(entry.record) for entry in unserved)
     runs = [run._asdict() | {"releases": spans(run.releases)} for run in totals.reach(withdrawn)]
     obstacle = next((finding for finding in findings if finding.code == "unloadable"), None)
     return {

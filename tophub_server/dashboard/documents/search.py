@@ -111,7 +111,7 @@ def _lines(
         ruled = {line: ruling.verdict for line, ruling in library.rulings(version).items()}
         lines = [line for line in lines if ruled.get(line, "none") == search.verdict]
     if search.keys == "withdrawn":
-        withdrawn = library.withdrawn(version)
+        withdrawn = library.service.downloads.withdrawn_lines(version)
         lines = [line for line in lines if line in withdrawn]
     if search.needs_survey:
         dtypes = shapes.dtypes(search.shape) | {search.dtype} - {""}

@@ -27,7 +27,7 @@ _UNKNOWN = "The server is down, and the cache has no answer for it."
 
 
 @dataclass(frozen=True)
-class Answer:
+class GivenConfig:
     status: Status
     config: Any = None
     source: str | None = None
@@ -58,17 +58,17 @@ class Asker:
         down = f"The server was down, so answers came from the cache: {self._outage}"
         return [*([down] if self._outage else []), *(self._lock.notes if self._lock else [])]
 
-    def stored(self, question: Question) -> Answer:
+    def stored(self, question: Question) -> GivenConfig:
         """Look up a record. A miss is not counted yet, since another template may have one."""
         rule = locking.rule(self._lock, question) if self._lock else {}
         result = self._result(question, count=False, **rule)
         if result is None:
-            return Answer("miss", reasons=(_UNKNOWN,))
+            return GivenConfig("miss", reasons=(_UNKNOWN,))
         record, reasons = result["record"], _reasons(result)
         if self._lock:
             locking.hold_record(self._lock, question, record, reasons)
         if record is None:
-            return Answer("miss", reasons=reasons or (_NEVER_TUNED,))
+            return GivenConfig("miss", reasons=reasons or (_NEVER_TUNED,))
         version = "{package}@{version}".format_map(result["source"])
         fit, costs = result["fit"], record["result"][0]
         # TVM's rule takes no account of the fit.
@@ -76,22 +76,26 @@ class Asker:
         handicap = _FIT_HANDICAPS[rank] + result["searched"].index(version) * HANDICAP
         config = _config(record["config"], sum(costs) / len(costs) + handicap)
         source = f"{version} line {result['source']['line']}"
-        return Answer(result["status"], config, source, reasons, fit, gives_way=rank == "foreign")
+        return GivenConfig(
+            result["status"], config, source, reasons, fit, gives_way=rank == "foreign"
+        )
 
-    def suggested(self, question: Question) -> Answer:
+    def suggested(self, question: Question) -> GivenConfig:
         result = self._result(question, count=False, suggest=True)
         if result is None:
-            return Answer("miss")
+            return GivenConfig("miss")
         suggestion = result["suggestion"]
         knobs = offered = suggestion and suggestion["record"]["config"]["entity"]
         if self._lock:
             knobs = locking.hold_suggestion(self._lock, question, offered)
         if knobs is None:
             why = (f["message"] for f in result["findings"] if f["code"] == "no_suggestion")
-            return Answer("miss", reasons=tuple(why))
+            return GivenConfig("miss", reasons=tuple(why))
         document = {"index": -1, "code_hash": None, "entity": knobs}
         basis = suggestion["basis"] if knobs == offered else _LOCKED
-        return Answer("suggested", _config(document, _FIT_HANDICAPS["suggested"]), reasons=(basis,))
+        return GivenConfig(
+            "suggested", _config(document, _FIT_HANDICAPS["suggested"]), reasons=(basis,)
+        )
 
     def count_miss(self, question: Question) -> None:
         self._result(question, count=True)

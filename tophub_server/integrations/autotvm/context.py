@@ -15,7 +15,7 @@ from tvm.autotvm.task import DispatchContext, get_workload
 from tophub_server.client import Client
 from tophub_server.client.lock_file import LockFile
 from tophub_server.integrations.autotvm import selection
-from tophub_server.integrations.autotvm.answers import Answer, Asker
+from tophub_server.integrations.autotvm.answers import Asker, GivenConfig
 from tophub_server.integrations.autotvm.lock_migration import migrate
 from tophub_server.integrations.autotvm.outcomes import MissingSchedule, Outcome, summarise
 from tophub_server.integrations.autotvm.questions import Question, plain, question_of
@@ -66,7 +66,7 @@ class TopHub(DispatchContext):  # type: ignore[misc]
     def _start(self, lock: LockFile | None) -> None:
         self._lock = lock
         self._asker = Asker(self._client, self._first, self._packages, self._same_model, lock)
-        self._answers: dict[Question, Answer] = {}
+        self._answers: dict[Question, GivenConfig] = {}
         self._rewritten: dict[Question, Any] = {}
         self._outcomes: dict[Question, Outcome] = {}
         self._candidates: list[Question] | None = None
@@ -126,12 +126,12 @@ class TopHub(DispatchContext):  # type: ignore[misc]
             self._candidates.append(question)
         return self._answers[question].config
 
-    def _answer(self, question: Question, target: Any, workload: Any) -> Answer:
+    def _answer(self, question: Question, target: Any, workload: Any) -> GivenConfig:
         answer = self._asker.stored(question)
         if answer.config is not None and not answer.gives_way:
             return answer
         outer = self._old_ctx.query(target, workload)
-        return answer if outer.is_fallback else Answer("local", outer)
+        return answer if outer.is_fallback else GivenConfig("local", outer)
 
     def _select(self, select: Callable[[], Any]) -> Any:
         """Let Relay choose a template, and choose again if a suggestion gives it a config."""

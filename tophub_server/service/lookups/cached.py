@@ -23,7 +23,7 @@ from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.packages.history import StoredHistory
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.publishing.drafts import Drafts
-from tophub_server.store.misses import Seen
+from tophub_server.store.misses import MissedQuestion
 from tophub_server.store.versions import Content, Version
 
 MAX_LAYERS = 16
@@ -72,14 +72,14 @@ class Ask(NamedTuple):
         return cls(target, msgspec.json.encode(workload), msgspec.json.encode(described))
 
 
-class Outcome(NamedTuple):
+class EncodedResult(NamedTuple):
     """A result, ready to send and to count."""
 
     json: bytes
     status: str
     package: str
     """The package that answered, or was asked first."""
-    wanted: Seen | None
+    wanted: MissedQuestion | None
     """The entry of the miss list that this counts towards."""
     weight: int
 
@@ -113,27 +113,27 @@ class Lookups:
         self._catalog, self._indexes, self._answerer = catalog, indexes, answerer
         self._drafts, self._history = drafts, history
         self._fallbacks = [pattern.strip() for pattern in fallback_packages.split(",")]
-        self._outcomes: MemoryCache[Outcome] = MemoryCache(
+        self._outcomes: MemoryCache[EncodedResult] = MemoryCache(
             CACHE_BYTES, lambda outcome: outcome.weight
         )
         self._sources: MemoryCache[_Sources] = MemoryCache(64)
 
-    def from_memory(self, scope: Scope, asks: Sequence[Ask]) -> list[Outcome]:
+    def from_memory(self, scope: Scope, asks: Sequence[Ask]) -> list[EncodedResult]:
         """Answers the first asks for as long as that is quick, and never waits.
 
         It is for the event loop, since the way to a thread and back costs more than a hit does.
         """
-        outcomes: list[Outcome] = []
+        outcomes: list[EncodedResult] = []
         self._extend(outcomes, scope, asks, self._hit_in_memory)
         return outcomes
 
-    def answer_more(self, scope: Scope, asks: Sequence[Ask], outcomes: list[Outcome]) -> None:
+    def answer_more(self, scope: Scope, asks: Sequence[Ask], outcomes: list[EncodedResult]) -> None:
         """Adds to `outcomes` those of the next asks, for one slice of time."""
         self._extend(outcomes, scope, asks, self.result)
 
     def _extend(
         self,
-        outcomes: list[Outcome],
+        outcomes: list[EncodedResult],
         scope: Scope,
         asks: Sequence[Ask],
         answer: Callable[[Scope, Ask], tuple[Query, Result] | None],
@@ -222,7 +222,7 @@ class Lookups:
             signatures=layers[0].index.signatures if layers else None,
         )
 
-    def _question(self, scope: Scope, ask: Ask, query: Query) -> Seen:
+    def _question(self, scope: Scope, ask: Ask, query: Query) -> MissedQuestion:
         skipped = [
             entry.schedule
             for version in (self._versions(scope, query.target.package) if ask.skip_lines else ())
@@ -232,7 +232,7 @@ class Lookups:
         name = ask.name and checked_text(ask.name)
         return question(query, scope.packages, skipped, ask.calls, name, self._answerer.registry)
 
-    def _outcome(self, scope: Scope, ask: Ask, query: Query, result: Result) -> Outcome:
+    def _outcome(self, scope: Scope, ask: Ask, query: Query, result: Result) -> EncodedResult:
         wanted = self._question(scope, ask, query) if result.wants_tuning(query) else None
         if wanted and len(msgspec.json.encode((query.key, query.described))) > MAX_LISTED_BYTES:
             wanted = None
@@ -241,7 +241,7 @@ class Lookups:
         source = found.layer.package if found else next(iter(result.searched), "")
         size = len(json) + 8 * (len(ask.target) + len(ask.workload) + len(ask.described))
         size += 40 * len(ask.skip_lines) + 1000
-        return Outcome(json, result.answer.status, source.partition("@")[0], wanted, size)
+        return EncodedResult(json, result.answer.status, source.partition("@")[0], wanted, size)
 
     def _versions(self, scope: Scope, default: str | None) -> list[Version]:
         """Gives the versions to search. `default` is the package that TVM would load."""

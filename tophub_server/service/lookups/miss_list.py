@@ -20,7 +20,7 @@ from tophub_server.service.lookups.questions import weight_of
 from tophub_server.service.publishing.transaction import checked_message
 from tophub_server.store import misses
 from tophub_server.store.database import Database
-from tophub_server.store.misses import STATES, Miss, Seen, State
+from tophub_server.store.misses import STATES, Miss, MissedQuestion, State
 
 TUNING_SECONDS = 3600
 """A miss that somebody began to tune is open again after this long."""
@@ -28,7 +28,7 @@ SHORT_READ_MISSES = 25
 _BATCH = 250
 
 
-class Listed(NamedTuple):
+class ListedMiss(NamedTuple):
     miss: Miss
     findings: list[Finding]
 
@@ -58,10 +58,10 @@ class MissList:
     ) -> None:
         self._database, self._registry = database, registry
         self._lookups, self._capacity = lookups, capacity
-        self._pending: dict[int, tuple[Seen, int]] = {}
+        self._pending: dict[int, tuple[MissedQuestion, int]] = {}
         self._counting, self._flushing = threading.Lock(), threading.Lock()
 
-    def count(self, seen: Seen, times: int = 1) -> None:
+    def count(self, seen: MissedQuestion, times: int = 1) -> None:
         with self._counting:
             _, before = self._pending.get(seen.id, (seen, 0))
             if before or len(self._pending) < self._capacity:
@@ -83,11 +83,11 @@ class MissList:
 
     def page(
         self, limit: int, offset: int = 0, states: Sequence[State] = ("open",)
-    ) -> tuple[list[Listed], int]:
+    ) -> tuple[list[ListedMiss], int]:
         """Gives a page of the misses in these states, and how many there are."""
         return list(self.listed(limit, offset, states)), self.total(states)
 
-    def listed(self, limit: int, offset: int, states: Sequence[State]) -> Iterator[Listed]:
+    def listed(self, limit: int, offset: int, states: Sequence[State]) -> Iterator[ListedMiss]:
         """Each entry is asked again, and marked if it is answered by now."""
         self.flush()
         self._weigh()
@@ -115,12 +115,13 @@ class MissList:
         with self._database.reading() as connection:
             return misses.total(connection, states)
 
-    def stored(self) -> list[Listed]:
+    def stored(self) -> list[ListedMiss]:
         """The open entries, without asking each again."""
         self.flush()
         with self._database.reading() as connection:
             return [
-                Listed(miss, []) for miss in misses.ranked(connection, ["open"], self._capacity, 0)
+                ListedMiss(miss, [])
+                for miss in misses.ranked(connection, ["open"], self._capacity, 0)
             ]
 
     def set_state(self, name: str, state: State, reason: str) -> None:
@@ -131,7 +132,7 @@ class MissList:
         with self._database.writing() as connection:
             misses.set_state(connection, miss_id, state, reason, TUNING_SECONDS)
 
-    def explain(self, name: str) -> tuple[Listed, Result]:
+    def explain(self, name: str) -> tuple[ListedMiss, Result]:
         """An entry, and the answer that its question gets now."""
         miss = self._find(name)
         return self._ask_again([miss])[0], self._lookups.result(*_question(miss))[1]
@@ -159,7 +160,7 @@ class MissList:
                     return miss
         raise NotFound(f"there is no miss {name[:40]!r}")
 
-    def _ask_again(self, entries: Sequence[Miss]) -> list[Listed]:
+    def _ask_again(self, entries: Sequence[Miss]) -> list[ListedMiss]:
         listed = list(map(self._as_it_stands, entries))
         changed = [
             new.miss for new, old in zip(listed, entries, strict=True) if new.miss is not old
@@ -170,17 +171,17 @@ class MissList:
                     misses.set_state(connection, miss.id, miss.state, miss.reason)
         return listed
 
-    def _as_it_stands(self, miss: Miss) -> Listed:
+    def _as_it_stands(self, miss: Miss) -> ListedMiss:
         try:
             query, result = self._lookups.result(*_question(miss))
         except (NotFound, BadInput):
-            return Listed(miss, [])
+            return ListedMiss(miss, [])
         if miss.state in ("open", "tuning") and not result.wants_tuning(query):
             if found := result.answer.found:
                 miss = miss._replace(state="answered", reason=found.place)
             else:
                 miss = miss._replace(state="given_up", reason=result.futility or "")
-        return Listed(miss, result.findings)
+        return ListedMiss(miss, result.findings)
 
     def _weigh(self) -> None:
         """Entries that an earlier release stored have no weight yet."""

@@ -8,7 +8,7 @@ from tophub_server.core.matching.pick import Query
 from tophub_server.core.records.keys import Key, is_tensor, plain
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.registry import Registry
-from tophub_server.store.misses import Seen
+from tophub_server.store.misses import MissedQuestion
 
 _MOST_OPERATIONS = 10**18
 
@@ -33,7 +33,7 @@ def question(
     calls: int,
     name: str | None,
     registry: Registry,
-) -> Seen:
+) -> MissedQuestion:
     """Questions that could get different answers are different entries."""
     names = tuple(source.partition("@")[0] for source in packages)
     strictness = (query.same_model, query.prefer, tuple(sorted(skipped)))
@@ -52,7 +52,7 @@ def question(
         "name": name,
     }
     miss_id = _id_of((*identity, *(strictness if strictness != (False, "tvm", ()) else ())))
-    return Seen(miss_id, asked, operations * calls, function_hash)
+    return MissedQuestion(miss_id, asked, operations * calls, function_hash)
 
 
 def _id_of(identity: tuple[object, ...]) -> int:

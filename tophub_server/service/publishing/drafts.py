@@ -31,7 +31,7 @@ MAX_DRAFTS = 1000
 """One package may have this many drafts."""
 
 
-class Added(NamedTuple):
+class AddedLog(NamedTuple):
     draft: Draft
     findings: list[Finding]
     is_new: bool
@@ -62,7 +62,7 @@ class Drafts:
             return self.preview(self._catalog.draft(package, version.name)).version
         return self._catalog.version(package, version)
 
-    def add(self, name: str, upload: Upload, body: Iterable[bytes]) -> Added:
+    def add(self, name: str, upload: Upload, body: Iterable[bytes]) -> AddedLog:
         package, uploads = upload.package, self._uploads
         source, newest = (
             f"{package}@{DraftName(checked_draft(name))}",
@@ -100,7 +100,7 @@ class Drafts:
                 )
                 draft = drafts.get(new.connection, package, name)
         assert draft is not None
-        return Added(draft, findings.findings(), is_new=before is None)
+        return AddedLog(draft, findings.findings(), is_new=before is None)
 
     def preview(self, draft: Draft) -> Preview:
         newest = self._catalog.newest(draft.package)

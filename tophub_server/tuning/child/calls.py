@@ -7,6 +7,7 @@ import itertools
 import json
 import statistics
 import time
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Sequence
 
@@ -31,8 +32,9 @@ class TunerCalls:
             self._class = getattr(importlib.import_module(module), name)
         except ImportError as error:
             raise Refusal(f"it lacks the TVM that this engine needs: {error}") from None
-        self._tuner = lru_cache(maxsize=128)(self._new_tuner)
-        self._built = lru_cache(maxsize=128)(self._new_build)
+        kept = lru_cache(maxsize=128)
+        self._tuner: Callable[[str], Tuner] = kept(lambda kernel: self._class(json.loads(kernel)))
+        self._built = kept(lambda kernel, config: self._tuner(kernel).build(config))
 
     def describe(self, kind: str, rpc: Any, own_triple: str | None) -> Any:
         return self._class.describe(kind, rpc, own_triple)
@@ -57,13 +59,6 @@ class TunerCalls:
 
     def log(self, kernel: str, config: str, seconds: float) -> str:
         return self._tuner(kernel).log(config, seconds)
-
-    def _new_tuner(self, kernel: str) -> Tuner:
-        tuner: Tuner = self._class(json.loads(kernel))
-        return tuner
-
-    def _new_build(self, kernel: str, config: str) -> Any:
-        return self._tuner(kernel).build(config)
 
 
 def race(timers: Sequence[Timer], is_final: bool) -> list[list[float]]:

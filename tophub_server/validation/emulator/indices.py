@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tophub_server.core.integers import OPERATORS
 from tophub_server.validation.device_code import NotEmulated, Tree
 from tophub_server.validation.emulator.wave import ThreadValues, Wave
 
@@ -29,26 +30,15 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition, a, b)[()]
 
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
+_OPERATORS: dict[str, Callable[..., Any]] = OPERATORS | {
     "Div": _quotient,
     "Mod": lambda a, b: a - _quotient(a, b) * b,
-    "FloorDiv": operator.floordiv,
-    "FloorMod": operator.mod,
     "Min": np.minimum,
     "Max": np.maximum,
     "LShift": operator.lshift,
     "RShift": operator.rshift,
     "BitwiseAnd": operator.and_,
-    "LT": operator.lt,
-    "LE": operator.le,
-    "GT": operator.gt,
-    "GE": operator.ge,
-    "EQ": operator.eq,
     "NE": operator.ne,
-    "And": operator.and_,
     "Or": operator.or_,
     "Not": np.logical_not,
     "Select": _choose,

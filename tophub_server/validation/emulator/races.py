@@ -20,7 +20,7 @@ _NOBODY = -1
 _REMEMBERED_INTERVALS = 2048
 
 
-class State(NamedTuple):
+class BufferState(NamedTuple):
     ages: ThreadValues
     """A row for each cell, and a column for each block, or one for all."""
     consumed: bool
@@ -43,12 +43,12 @@ class SharedChecker:
 
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
-        self.untouched = State(
+        self.untouched = BufferState(
             ThreadValues(np.full((size, 1), _UNWRITTEN, np.int8)), consumed=False
         )
-        self._outcomes: dict[Any, State] = {}
+        self._outcomes: dict[Any, BufferState] = {}
 
-    def advance(self, wave: Wave, state: State, log: Mapping[Any, Access]) -> State:
+    def advance(self, wave: Wave, state: BufferState, log: Mapping[Any, Access]) -> BufferState:
         """The state after the accesses of `log`, whose keys identify them. A race raises."""
         key = state.ages.key, state.consumed, *log
         if key not in self._outcomes:
@@ -57,7 +57,7 @@ class SharedChecker:
             self._outcomes[key] = self._judge(wave, state, list(log.values()))
         return self._outcomes[key]
 
-    def _judge(self, wave: Wave, state: State, accesses: list[Access]) -> State:
+    def _judge(self, wave: Wave, state: BufferState, accesses: list[Access]) -> BufferState:
         arrays = [state.ages, *(lanes for base, _, mask, _ in accesses for lanes in (base, mask))]
         width = max(lanes.array.shape[1] for lanes in arrays)
         ages = np.broadcast_to(state.ages.array, (self.size, width)).copy()
@@ -82,7 +82,7 @@ class SharedChecker:
             else:
                 self._check_age(wave, touch, ages[touch.cells, touch.columns])
             consumed = not touch.writes
-        return State(ThreadValues(ages), consumed, overlap)
+        return BufferState(ThreadValues(ages), consumed, overlap)
 
     def _race(self, wave: Wave, touch: _Touch, writers: Array) -> UndefinedBehaviour | None:
         racing = (writers != _NOBODY) & (writers != touch.threads)

@@ -11,7 +11,7 @@ from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 from tvm.autotvm.task.task import TASK_TABLE
 
 from tophub_server.execution.protocol import Refusal, summary
-from tophub_server.validation.device_code import Code, NotEmulated, Writer
+from tophub_server.validation.device_code import Code, CodeWriter, NotEmulated
 from tophub_server.validation.failures import RecordFailed, Unsupported
 
 
@@ -114,7 +114,7 @@ def device_code(module: Any, target: Any) -> Code:
     barriers = map(passes.ThreadSync, ("shared", "shared.dyn"))
     finish = tvm.transform.Sequential([passes.BindTarget(target), *barriers, passes.Simplify()])
     (function,) = finish(module).functions.values()
-    writer = Writer()
+    writer = CodeWriter()
     for buffer in map(function.buffer_map.get, function.params):
         writer.places[buffer.data] = writer.memory(
             buffer.name, "global", buffer.dtype, buffer.shape

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -27,8 +27,7 @@ from tophub_server.service.publishing.drafts import Drafts
 from tophub_server.service.settings import Settings
 from tophub_server.store import events, jobs
 from tophub_server.store.database import Connection, Database, bump
-from tophub_server.store.jobs import Job, Lease, NewTask, TaskState
-from tophub_server.store.versions import Version
+from tophub_server.store.jobs import Job, Lease, NewTask
 
 BACKEND = "tuning"
 UNATTENDED_SECONDS = 120.0
@@ -43,39 +42,6 @@ Wanted = dict[str, Any]
 class _Result(msgspec.Struct):
     kernels: list[Tuned]
     skipped: list[Skipped]
-
-
-class TuningReport(NamedTuple):
-    progress: JobProgress
-    tasks: Sequence[TaskState]
-    version: Version | None
-
-    def to_json(self) -> dict[str, Any]:
-        progress, options = self.progress, self.progress.job.options or {}
-        results = [task.result for task in self.tasks if task.result]
-        kernels = [each for result in results for each in result["kernels"]]
-        is_left = options["promote"] and not options.get("concluded")
-        holds_draft = any(each["stored"] for each in kernels) and not self.version
-        return progress.to_json() | {
-            "status": "running" if is_left and progress.status == "done" else progress.status,
-            "minutes": options["minutes"],
-            "tasks": [
-                {
-                    "device": device_of(parse_target(task.target or "")).name,
-                    "status": task.state,
-                    "worker": task.holder and task.holder.rpartition("/")[0],
-                    "progress": task.progress if task.state == "running" else None,
-                }
-                for task in self.tasks
-            ],
-            "kernels": kernels,
-            "skipped": [each for result in results for each in result["skipped"]],
-            "version": self.version and self.version.to_json(),
-            "draft": options["draft"]
-            if holds_draft and (options.get("refusal") or not options["promote"])
-            else None,
-            "refusal": options.get("refusal"),
-        }
 
 
 def is_for(engine: Engine, miss: Wanted) -> bool:
@@ -124,14 +90,36 @@ class Tunings:
         self.queue.add(connection, job, tasks)
         return job
 
-    def report(self, job: Job) -> TuningReport:
+    def report(self, job: Job) -> dict[str, Any]:
+        options = job.options or {}
         with self.database.snapshot() as connection:
             progress, tasks = JobProgress.of(connection, job), jobs.tasks_of(connection, job.id)
-            is_promoted = (job.options or {}).get("concluded")
+            is_promoted = options.get("concluded")
             made = is_promoted and events.promotion(connection, job.package, job.version or "")
-        return TuningReport(
-            progress, tasks, self.catalog.refresh().version(job.package, made) if made else None
-        )
+        version = self.catalog.refresh().version(job.package, made) if made else None
+        results = [task.result for task in tasks if task.result]
+        kernels = [each for result in results for each in result["kernels"]]
+        is_left = options["promote"] and not is_promoted
+        holds_draft = any(each["stored"] for each in kernels) and not version
+        stays_a_draft = options.get("refusal") or not options["promote"]
+        return progress.to_json() | {
+            "status": "running" if is_left and progress.status == "done" else progress.status,
+            "minutes": options["minutes"],
+            "tasks": [
+                {
+                    "device": device_of(parse_target(task.target or "")).name,
+                    "status": task.state,
+                    "worker": task.holder and task.holder.rpartition("/")[0],
+                    "progress": task.progress if task.state == "running" else None,
+                }
+                for task in tasks
+            ],
+            "kernels": kernels,
+            "skipped": [each for result in results for each in result["skipped"]],
+            "version": version and version.to_json(),
+            "draft": options["draft"] if holds_draft and stays_a_draft else None,
+            "refusal": options.get("refusal"),
+        }
 
     def may_work(self, caller: Caller, job: Job) -> bool:
         return caller.may_write(job.package, to_a_draft=not (job.options or {})["promote"])

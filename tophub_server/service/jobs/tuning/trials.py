@@ -14,7 +14,7 @@ from tophub_server.store.trials import Trial
 
 
 @dataclass(frozen=True)
-class Trials:
+class TrialStore:
     database: Database
 
     def add(self, package: str, tried: Sequence[tuple[Any, str, Trial]]) -> None:

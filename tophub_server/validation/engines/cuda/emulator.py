@@ -1,11 +1,11 @@
 """Hands a device program of today's TVM to the emulator."""
 
 from tophub_server.autotvm.cuda.program import GpuProgram
-from tophub_server.validation.device_code import Code, Writer
+from tophub_server.validation.device_code import Code, CodeWriter
 
 
 def code_of(program: GpuProgram) -> Code:
-    writer = Writer()
+    writer = CodeWriter()
     for tensor in program.buffers:
         writer.memory("", "global", tensor.dtype, tensor.shape)
     for kernel in program.kernels:
