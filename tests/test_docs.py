@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from docs.cli import reference
+import pytest
+
+from docs import cli, operators
 from tests.support.servers import Server
 from tophub_server.service.settings import Settings
 
@@ -20,8 +22,10 @@ def test_every_setting_is_documented():
     assert [name for name in Settings.model_fields if f"TOPHUB_{name.upper()}" not in manual] == []
 
 
-def test_the_reference_is_what_the_commands_say():
-    assert PAGES[ROOT / "docs/cli.md"] == reference(), "run `python -m docs.cli`"
+@pytest.mark.parametrize("writer", [cli, operators])
+def test_a_reference_is_what_the_code_says(writer):
+    page = Path(writer.__file__).with_suffix(".md")
+    assert PAGES[page] == writer.reference(), f"run `python -m {writer.__name__}`"
 
 
 def test_every_link_leads_somewhere():

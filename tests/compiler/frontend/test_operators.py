@@ -148,6 +148,7 @@ def test_random_numbers_have_their_distributions_and_are_new_at_each_call():
 
 X, ROW, SCALE, ZERO = normal(2, 5, 16), normal(16), np.float32(0.05), np.uint8(30)
 MASK = np.int32([[1] * 5, [1, 1, 1, 0, 0]])
+CACHE, TURNS = normal(2, 2, 2, 5, 16), normal(2, 9, 8)
 TABLES = [normal(n, 16) for n in (64, 8, 2)]
 IDS, SEGMENTS = integers(2, 5, dtype="int32"), integers(2, 5, dtype="int32", below=2)
 
@@ -191,6 +192,32 @@ IDS, SEGMENTS = integers(2, 5, dtype="int32"), integers(2, 5, dtype="int32", bel
             "RotaryEmbedding",
             [X, integers(2, 5, dtype="int64", below=9), normal(9, 2), normal(9, 2)],
             {"interleaved": 1, "num_heads": 2, "rotary_embedding_dim": 4},
+        ),
+        (
+            "GroupQueryAttention",
+            [normal(2, 5, 64), X, -X, None, None, np.int32([4, 4]), np.int32(5)],
+            {"num_heads": 8, "kv_num_heads": 2, "outputs": 3, "local_window_size": 2},
+        ),
+        (
+            "GroupQueryAttention",
+            [normal(2, 1, 128), None, None, *CACHE, np.int32([5, 2]), np.int32(6), *TURNS],
+            {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, "do_rotary": 1, "variables": (0, 5)},
+        ),
+        (
+            "GroupQueryAttention",
+            [normal(1, 2, 128), None, None, *CACHE[:, :1], np.int32([3]), np.int32(4), *TURNS],
+            {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, "do_rotary": 1, "softcap": 2.0},
+        ),
+        (
+            "GatherBlockQuantized",
+            [integers(64, 24, below=256), IDS, normal(64, 3), integers(64, 2, below=256)],
+            {"block_size": 16, "variables": (1,)},
+        ),
+        (
+            "DynamicQuantizeLSTM",
+            [X, integers(2, 16, 24), integers(2, 6, 24), normal(2, 48), *[None] * 4]
+            + [np.abs(normal(2, 24)) / 99, np.full((2, 24), ZERO)] * 2,
+            {"hidden_size": 6, "direction": "bidirectional", "outputs": 3},
         ),
         ("FusedMatMul", [X, normal(7, 16)], {"transB": 1, "alpha": 0.5}),
         (

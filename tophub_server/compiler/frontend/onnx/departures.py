@@ -14,6 +14,7 @@ _WEIGHTS_AND_ZERO = {
     **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (3, 5)),
     "MatMulIntegerToFloat": (1, 5),
     "QAttention": (1, 7),
+    "DynamicQuantizeLSTM": (1, 2, 9, 11),
 }
 """Their places among the inputs of each product of bytes."""
 
@@ -66,7 +67,7 @@ def _unsign_weights(node: ir.Node, computed: Mapping[str, NamedTensor]) -> bool:
         graph.insert_before(node, added := ir.node(op_type, inputs, attributes))
         return added.outputs[0]
 
-    node.resize_inputs(max(len(node.inputs), places[1] + 1))
+    node.resize_inputs(max(len(node.inputs), places[-1] + 1))
     for place in places:
         signed = node.inputs[place] or add("Constant", value=ir.tensor(np.int8(0)))
         offset = add("Constant", value=ir.tensor(np.int32(128)))

@@ -12,6 +12,7 @@ from tophub_server.compiler.frontend.onnx.operators.quantisation import (
     dequantised,
     dynamically_quantised,
     quantised,
+    spread,
 )
 from tophub_server.compiler.frontend.onnx.operators.windows import averaged, convolve
 from tophub_server.compiler.frontend.values import Value, apply, concat, constant, reduce, where
@@ -124,8 +125,7 @@ def product_of_few_bits(node: Node) -> Value:
     node.attribute("accuracy_level", 0)  # It only allows coarser arithmetic than this.
 
     def unpacked(packed: Any) -> Any:
-        fields = packed.reshape(width, -1, 1) >> np.arange(0, 8, bits, dtype="uint8")
-        return (fields & (2**bits - 1)).reshape(width, -1).astype("float32")
+        return _unpacked(packed.reshape(width, -1), bits)
 
     scales = node.known(2).reshape(width, -1, 1)
     zeros = node.known(3) if node.optional(3) else np.full(scales.shape, 2 ** (bits - 1), "float32")
@@ -135,6 +135,27 @@ def product_of_few_bits(node: Node) -> Value:
     ) * scales
     result = matmul(node[0], Value(weights.reshape(width, -1)[:, :depth].T))
     return result + bias if (bias := node.optional(5)) else result
+
+
+@converts("GatherBlockQuantized", domain=MICROSOFT, wide=True)
+def rows_of_few_bits(node: Node) -> Value:
+    table, scales, bits = node.known(0), node[2], node.choice("bits", 4, 2, 8)
+    is_packed = table.dtype == "uint8"
+    zeros = node.known(3) if node.optional(3) else np.array(2 ** (bits - 1) * is_packed)
+    if is_packed:
+        table = _unpacked(table, bits)
+        zeros = _unpacked(zeros, bits)[..., : scales.shape[-1]] if zeros.ndim else zeros
+    steps, zero = (Value(each.astype("float32")) for each in (table, zeros))
+    along = node.attribute("quantize_axis", 1), node.attribute("block_size", 128)
+    zero = spread(zero, steps, *along) if zero.rank else zero
+    real = (steps - zero) * spread(scales, steps, *along)
+    return real.take(node[1], real.axis(node.attribute("gather_axis", 0)))
+
+
+def _unpacked(packed: Any, bits: int) -> Any:
+    """The fields of the bytes along the last axis, the lowest first."""
+    fields = packed[..., None] >> np.arange(0, 8, bits, dtype="uint8")
+    return (fields & (2**bits - 1)).reshape(*packed.shape[:-1], -1).astype("float32")
 
 
 @converts("QLinearAdd", "QLinearMul", domain=MICROSOFT)

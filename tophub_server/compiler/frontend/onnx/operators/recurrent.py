@@ -8,9 +8,13 @@ from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as script
 
-from tophub_server.compiler.frontend.onnx.node import Node, converts
+from tophub_server.compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tophub_server.compiler.frontend.onnx.operators.indexing import checked, reversed_in_time
 from tophub_server.compiler.frontend.onnx.operators.products import matmul
+from tophub_server.compiler.frontend.onnx.operators.quantisation import (
+    dequantised,
+    dynamically_quantised,
+)
 from tophub_server.compiler.frontend.onnx.operators.shapes import padded
 from tophub_server.compiler.frontend.values import (
     Unsupported,
@@ -67,6 +71,8 @@ class _Cell:
     couples_gates: bool
     resets_late: bool
     """A GRU's reset gate scales the product with the state, and not the state."""
+    quantises: bool
+    """What is multiplied by weights is first rounded to 255 steps over its own range."""
 
     def activate(self, which: int, x: Any) -> Any:
         return self.activations[which](
@@ -76,8 +82,26 @@ class _Cell:
 
 @converts("RNN", "GRU", "LSTM", wide=True)
 def recurrent(node: Node) -> tuple[Value, ...]:
-    kind, is_batch_first = node.op_type, node.choice("layout", 0, 1)
-    x, weights, own = node[0].moved(0, 1) if is_batch_first else node[0], node[1], node[2]
+    return _layer(node, node.op_type, node[0], node[1], node[2])
+
+
+@converts("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantised_lstm(node: Node) -> tuple[Value, ...]:
+    def real(place: int, scale: int) -> Value:
+        steps = node[place].transpose(0, 2, 1)
+        count = steps.shape[0]
+        parameters = (
+            x.reshape([count, x.size // count, 1]) for x in (node[scale], node[scale + 1])
+        )
+        return dequantised(steps, *parameters)
+
+    x = dequantised(*dynamically_quantised(node[0]))
+    return _layer(node, "LSTM", x, real(1, 8), real(2, 10))
+
+
+def _layer(node: Node, kind: str, x: Value, weights: Value, own: Value) -> tuple[Value, ...]:
+    is_batch_first = node.choice("layout", 0, 1)
+    x = x.moved(0, 1) if is_batch_first else x
     size = node.attribute("hidden_size", own.shape[2])
     (steps, batch), gates = fixed(x.shape[:2]), _GATES[kind]
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
@@ -93,7 +117,7 @@ def recurrent(node: Node) -> tuple[Value, ...]:
     biases, peepholes = given(3, 2, gates * size), given(7, 3, size)
     states = stack([given(5, batch, size), given(6, batch, size)], 1)
     results = []
-    for at, cell in enumerate(_cells(node, count)):
+    for at, cell in enumerate(_cells(node, kind, count)):
         one = constant(at)
         is_reversed = direction == "reverse" or at == 1
         rows = reversed_in_time(x, lengths, 0, 1) if is_reversed else x
@@ -113,8 +137,8 @@ def recurrent(node: Node) -> tuple[Value, ...]:
     return sequence, *ends
 
 
-def _cells(node: Node, count: int) -> list[_Cell]:
-    kind, activations = node.op_type, []
+def _cells(node: Node, kind: str, count: int) -> list[_Cell]:
+    activations = []
     values = [iter(node.attribute(f"activation_{name}", [])) for name in ("alpha", "beta")]
     for name in node.attribute("activations", _USUAL[kind] * count):
         if name.lower() not in _ACTIVATIONS:
@@ -122,10 +146,9 @@ def _cells(node: Node, count: int) -> list[_Cell]:
         function, usual = _ACTIVATIONS[name.lower()]
         settings = [next(given, default) for given, default in zip(values, usual, strict=False)]
         activations.append(lambda x, function=function, settings=settings: function(x, *settings))
-    each, flags = (
-        len(_USUAL[kind]),
-        [bool(node.attribute(n, 0)) for n in ("input_forget", "linear_before_reset")],
-    )
+    flags = [bool(node.attribute(name, 0)) for name in ("input_forget", "linear_before_reset")]
+    flags.append(kind != node.op_type)
+    each = len(_USUAL[kind])
     return [
         _Cell(kind, activations[at * each :][:each], node.attribute("clip", None), *flags)
         for at in range(count)
@@ -227,6 +250,20 @@ def _loops(
         store(products, cell.activate(which, total), [row, gate, at])
         return products[row, gate, at]
 
+    def rounded_state() -> Callable[[Any, Any], Any]:
+        """Rows that only pad the batch hold zeros, which are in every range."""
+        bounds, rounded = (script.decl_buffer(shape, dtype) for shape in ([2], [batch, size]))
+        for side, further in enumerate((tirx.min, tirx.max)):
+            store(bounds, tirx.const(0, dtype), [side])
+            with script.grid(batch, size) as (row, k):
+                store(bounds, further(bounds[side], result[steps, row, k]), [side])
+        scale = tirx.Select(bounds[0] < bounds[1], (bounds[1] - bounds[0]) / 255, 1.0)
+        zero = tirx.nearbyint(-bounds[0] / scale)
+        with script.grid(batch, size) as (row, k):
+            level = tirx.nearbyint(result[steps, row, k] / scale)
+            store(rounded, tirx.min(tirx.max(level, -zero), 255 - zero) * scale, [row, k])
+        return lambda row, k: rounded[row, k]
+
     def reset(row: Any, at: Any) -> None:
         store(products, activated(row, at, 1, 0) * result[steps, row, at], [row, 1, at])
 
@@ -262,7 +299,8 @@ def _loops(
         with script.grid(2, batch, wide) as (which, row, at):
             store(result, start[which, row, at], [steps + which, row, at])
         with script.serial(steps) as step:
-            multiply(lambda row, k: result[steps, row, k], 0, gates - is_in_two_parts)
+            state = rounded_state() if cell.quantises else lambda row, k: result[steps, row, k]
+            multiply(state, 0, gates - is_in_two_parts)
             if is_in_two_parts:
                 each_cell(reset)
                 multiply(lambda row, k: products[row, 1, k], 2, 1)
