@@ -99,7 +99,7 @@ def list_validations(
 @router.post(
     "/v1/packages/{package}/versions/{version}/reports",
     response_model=Reported,
-    responses=documented(403, 409),
+    responses=documented(400, 403, 409),
 )
 def report_record(
     served: Served, caller: Drafter, package: PackageName, version: VersionName, report: Report
