@@ -24,7 +24,6 @@ from tests.support.servers import clean_environment, free_port
 from tophub_server.compiler import running
 from tophub_server.execution import timing
 
-_NEEDS_OPEN_AXES = ("piper", "piper_nonoise")
 _NOT_FLOAT32 = ("quantized", "int8", "qdq", "qoperator", "fp16")
 _ROUNDS = 9
 _MB = 1e6
@@ -32,14 +31,13 @@ _MB = 1e6
 
 def measure(names: Sequence[str] = ()) -> Iterator[Row]:
     running.use_threads(1)
-    suite = [name for name in exports.MODELS if name not in _NEEDS_OPEN_AXES and "pt2" not in name]
-    for name in names or suite:
+    for name in names or exports.MODELS:
         with tempfile.TemporaryDirectory() as folder:
             yield from _rows(name, exports.path_of(name), Path(folder, "model.so"))
 
 
 def _rows(name: str, path: Path, library: Path) -> Iterator[Row]:
-    values = dict(np.load(path.with_suffix(".npz")))
+    values = exports.inputs_of(name)
     shapes = [f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in values.items()]
     options = "--inputs", path.with_suffix(".npz"), "--threads", "1", "-o", library
     document, seconds, memory = _build(path, *shapes, *options)

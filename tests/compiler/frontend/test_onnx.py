@@ -182,3 +182,36 @@ def test_a_refusal_lists_every_node_with_what_is_not_honoured():
         "node fifth (operator Neg): its input 1 cannot be honoured",
         "node sixth (operator Resize): its attribute mode = 'lanczos' is not supported",
     ]
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (9, "y = Slice<starts=[1], ends=[3], axes=[3]>(x)"),
+        (9, 'y = Upsample<mode="linear">(x, scales)'),
+        (10, 'y = Resize<mode="nearest">(x, scales)'),
+        (18, "none = Slice(x, zero, zero) y = Concat<axis=0>(none, x)"),
+        (18, "n = Shape<start=4>(x) c = ConstantOfShape(n) y = Add(x, c)"),
+    ],
+)
+def test_an_early_opset_and_an_empty_tensor_build(opset, nodes):
+    constants = "float[4] scales = {1, 1, 2, 3}, int64[1] zero = {0}"
+    model = parse(f"g (float[1,2,3,4] x) => (float[] y) <{constants}> {{ {nodes} }}", opset)
+    assert_agrees(model, {"x": np.random.default_rng(0).standard_normal((1, 2, 3, 4), "float32")})
+
+
+def test_an_input_may_have_no_elements():
+    model = parse("g (float[0,3] x, float[2,3] z) => (float[] y) { y = Concat<axis=0>(x, z) }")
+    assert_agrees(model, {"x": np.zeros((0, 3), "float32"), "z": np.ones((2, 3), "float32")})
+
+
+def test_a_constant_factor_follows_a_normalised_convolution_of_float16():
+    model = parse(
+        """g (float16[1,1,2,2] x) => (float16[] y)
+        <float16[1,1,1,1] w = {16384}, float16[1] one = {15360}> {
+            c = Conv(x, w)
+            n = BatchNormalization(c, one, one, one, one)
+            y = Mul(n, w)
+        }"""
+    )
+    assert_agrees(model, {"x": np.float16([[[[1, 2], [3, -4]]]])})

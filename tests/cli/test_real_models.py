@@ -1,0 +1,28 @@
+"""Models as people export them build, and agree with onnxruntime on realistic inputs."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import exports
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["lstm", "gru_ts", "yolo_ts", "minilm_hub_quantized", "piper_decoder"]
+)
+def test_an_exported_model_builds_with_every_kernel_scheduled(build, tmp_path, name):
+    try:
+        inputs = exports.MODELS[name](tmp_path / "model.onnx")
+    except (ImportError, OSError) as error:
+        pytest.skip(f"{name} cannot be had: {error}")
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    shapes = [f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in inputs.items()]
+
+    run = build("model.onnx", *shapes, "--inputs", "inputs.npz", "--strict", "--json")
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    document = json.loads(run.stdout)
+    assert [each["name"] for each in document["inputs"]] == list(inputs)
+    assert (document["check"]["reference"], document["check"]["evidence"]) == ("onnxruntime", "host")
