@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,8 @@ from tophub_server.compiler.analysis.accesses import is_choice
 from tophub_server.core.integers import divisors
 
 _REUSE_WORTH_A_BUFFER = 2
+_MOST_COPIES = 100
+"""Of one block's expression in its consumers. Along a chain of blocks, the copies multiply."""
 
 
 @dataclass(frozen=True)
@@ -192,12 +194,19 @@ def inline_cheap(schedule: Any) -> list[Block]:
     return children(schedule)
 
 
-def _is_worth_a_buffer(block: Block, consumers: Iterable[Block]) -> bool:
+def _is_worth_a_buffer(block: Block, consumers: Sequence[Block]) -> bool:
     if isinstance(block.stores[0].value, tvm.ir.expr.TensorLoad):
         return False
+    if sum(_copies(consumer.node.body, block.output) for consumer in consumers) > _MOST_COPIES:
+        return True
     if block.conditions and not any(consumer.reduced for consumer in consumers):
         return False
     return sum(consumer.size for consumer in consumers) >= _REUSE_WORTH_A_BUFFER * block.size
+
+
+def _copies(statement: Any, buffer: Any) -> int:
+    loads = find(statement, tvm.ir.expr.TensorLoad)
+    return sum(load.source.same_as(buffer) for load in loads)
 
 
 def largest_divisor(number: int, at_most: int) -> int:
