@@ -1,16 +1,23 @@
-"""Fixtures for the data and programs that tests may lack."""
+"""Which tests are slow, and fixtures for the data and programs that tests may lack."""
 
+import fcntl
+import gc
 import os
 import shutil
+import sqlite3
 import subprocess
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import servers
+from tests.support import forking, servers, sweeps
 
 ROOT = Path(__file__).resolve().parent.parent
+SERVICES = {"postgres", "redis_url", "browser", "legacy_python", "old_python", "small_disk"}
+"""A test that needs one of these fixtures is slow without being marked."""
 
 settings.register_profile(
     "seeded",
@@ -24,6 +31,18 @@ for name in list(os.environ):
     if name.startswith("TOPHUB_") and not name.startswith("TOPHUB_TEST_"):
         del os.environ[name]
 os.environ["TOPHUB_LOCATION"] = "NONE"
+# Without bytecode, each process that a test starts would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SERVICES.intersection(item.fixturenames):
+            item.add_marker("slow")
+    # Every full collection would otherwise search all the libraries that the tests import.
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -39,6 +58,13 @@ def pytest_runtest_makereport(item):
 def _no_files_in_the_users_home(tmp_path_factory):
     for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"):
         os.environ[name] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_commands():
+    with closing(forking.Parents()) as parents:
+        servers.parents = None if sweeps.FULL else parents
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -60,14 +86,31 @@ def legacy_python():
 
 
 @pytest.fixture(scope="session")
+def old_python():
+    """Python 3.8, the oldest that the client and the children run on."""
+    candidates = [
+        os.environ.get("TOPHUB_TEST_OLD_PYTHON"),
+        ROOT / ".venv-py38/bin/python",
+        *Path.home().glob(".pyenv/versions/3.8*/bin/python"),
+        shutil.which("python3.8"),
+    ]
+    for candidate in filter(None, candidates):
+        if Path(candidate).exists():
+            said = subprocess.run([candidate, "-V"], capture_output=True, text=True).stdout
+            if said.startswith("Python 3.8."):
+                return candidate
+    pytest.skip("no Python 3.8; set TOPHUB_TEST_OLD_PYTHON")
+
+
+@pytest.fixture(scope="session")
 def postgres():
     if servers.postgres_programs() is None:
         pytest.skip("PostgreSQL is not installed")
-    with servers.Postgres() as cluster:
+    with servers.Postgres(fsync=False) as cluster:
         yield cluster
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def database_url(request, tmp_path):
     """An empty database of each kind."""
     if request.param == "sqlite":
@@ -106,8 +149,19 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def published(data, tmp_path_factory):
+def published(data, tmp_path_factory, worker_id):
     """A live server with every published package, which tests leave as they are."""
-    with servers.Server(tmp_path_factory.mktemp("published")) as running:
-        running.import_file(*sorted((data / "tophub").glob("*.log")))
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    imported = shared / "imported.db"
+    with (shared / "imported.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not imported.exists():
+            with servers.Server(tmp_path_factory.mktemp("importing")) as importing:
+                importing.import_file(*sorted((data / "tophub").glob("*.log")))
+            with closing(sqlite3.connect(importing.folder / "tophub.db")) as database:
+                database.execute("VACUUM INTO ?", [str(imported)])
+    folder = tmp_path_factory.mktemp("published")
+    shutil.copy(imported, folder / "tophub.db")
+    with servers.Server(folder) as running:
         yield running

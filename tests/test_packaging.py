@@ -40,9 +40,11 @@ def test_an_installed_copy_serves_and_builds_from_another_folder(source, tmp_pat
     # The dependencies are this environment's; its link to the checkout is not followed.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     server = Server(tmp_path / "elsewhere")
+    server.env.pop("PYTHONPATH", None)
     server.command = [home / "bin/python", site / "bin/tophub"]
     where = [home / "bin/python", "-c", "import tophub_server; print(tophub_server.__file__)"]
-    assert subprocess.check_output(where, cwd=server.folder, text=True).startswith(str(site))
+    found = subprocess.check_output(where, env=server.env, cwd=server.folder, text=True)
+    assert found.startswith(str(site))
     with server:
         diff = [*server.command, "diff", "starter-cpu@v0.01", "starter-cpu@v0.02", "--json"]
         shown = subprocess.check_output(diff, env=server.env, cwd=server.folder)

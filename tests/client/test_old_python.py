@@ -1,8 +1,6 @@
 """The wheel, installed as docs/clients.md says, on Python 3.8 with nothing else."""
 
 import json
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,22 +13,6 @@ from tests.support.servers import clean_environment
 
 ROOT = Path(__file__).resolve().parents[2]
 INSTALL = "pip install --no-deps --ignore-requires-python"
-
-
-@pytest.fixture(scope="module")
-def old_python():
-    candidates = [
-        os.environ.get("TOPHUB_TEST_OLD_PYTHON"),
-        ROOT / ".venv-py38/bin/python",
-        *Path.home().glob(".pyenv/versions/3.8*/bin/python"),
-        shutil.which("python3.8"),
-    ]
-    for candidate in filter(None, candidates):
-        if Path(candidate).exists():
-            said = subprocess.run([candidate, "-V"], capture_output=True, text=True).stdout
-            if said.startswith("Python 3.8."):
-                return candidate
-    pytest.skip("no Python 3.8; set TOPHUB_TEST_OLD_PYTHON")
 
 
 @pytest.fixture(scope="module")

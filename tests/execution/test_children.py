@@ -5,7 +5,6 @@ from threading import Event
 import numpy as np
 import pytest
 
-from tests.client.test_old_python import old_python  # noqa: F401
 from tests.support.validating import is_gone
 from tophub_server.execution.children import (
     CannotStart,
@@ -116,7 +115,7 @@ def test_a_missing_interpreter_and_a_missing_module_are_named():
         child.start()
 
 
-def test_python_3_8_serves_without_this_package_installed(old_python):  # noqa: F811
+def test_python_3_8_serves_without_this_package_installed(old_python):
     with counter(python=str(old_python)) as child:
         assert child.call("facts")["python"] == [3, 8]
         with pytest.raises(Refusal):

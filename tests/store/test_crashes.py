@@ -1,23 +1,23 @@
 """The server is killed in the middle of uploads and promotions."""
 
-import os
 import random
-import signal
-import subprocess
-import sys
 import threading
 import time
 from contextlib import closing, contextmanager
 
 import httpx
+import pytest
 from sqlalchemy import func, select
 
-from tests.support.servers import Server, accepts_connections, wait_until
+from tests.support.servers import Server
+from tests.support.sweeps import sized
 from tests.support.trials import layers
 from tophub_server.store import tables
 from tophub_server.store.database import Database
 
-KILLS = 100
+pytestmark = pytest.mark.slow
+
+KILLS = sized(100, full=100)
 PROMOTIONS = 15
 KEYS = 150
 
@@ -28,53 +28,41 @@ def log_of(attempt):
 
 
 @contextmanager
-def forked(parent, server):
-    print(file=parent.stdin, flush=True)
-    process_id = int(parent.stdout.readline())
-    killed = threading.Lock()
-
-    def kill():
-        if killed.acquire(blocking=False):
-            os.kill(process_id, signal.SIGKILL)
-
+def started(server):
+    server.start()
     try:
-        wait_until(lambda: accepts_connections(server.port), "a forked server")
-        yield kill
+        yield
     finally:
-        kill()
-        parent.stdout.readline()
+        server.kill()
 
 
-def upload_until_killed(server, attempt, kill, delay):
-    timer = threading.Timer(delay, kill)
+def upload_until_killed(server, attempt, delay):
+    log, timer = log_of(attempt), threading.Timer(delay, server.process.kill)
     timer.start()
     try:
-        return server.upload("p", log_of(attempt), message=str(attempt)).raise_for_status().json()
+        return server.upload("p", log, message=str(attempt)).raise_for_status().json()
     except httpx.TransportError:
         return None
     finally:
         timer.join()
 
 
-def test_a_killed_upload_is_whole_or_absent(database_url, tmp_path, pytestconfig):
+def test_a_killed_upload_is_whole_or_absent(database_url, tmp_path):
     server = Server(tmp_path, database=database_url, starter=False)
-    command = [sys.executable, "-m", "tests.support.forking", str(server.port)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     points, acknowledged = random.Random(0), {}
-    with subprocess.Popen(command, env=server.env, cwd=pytestconfig.rootpath, **pipes) as parent:
-        with forked(parent, server):
-            start = time.monotonic()
-            acknowledged[0] = server.upload("p", log_of(0), message="0").json()
-            window = 1.5 * (time.monotonic() - start)
-        for attempt in range(1, KILLS + 1):
-            with forked(parent, server) as kill:
-                answer = upload_until_killed(server, attempt, kill, points.uniform(0, window))
-            # The window follows the machine's speed, so that about one upload in four gets through.
-            window *= 0.91 if answer else 1.03
-            acknowledged |= {attempt: answer} if answer else {}
-        with forked(parent, server):
-            stored = {int(v["message"]): v for v in server.get("/v1/packages/p").json()["versions"]}
-            files = {n: server.get(f"/tophub/p_{v['version']}.log") for n, v in stored.items()}
+    with started(server):
+        start = time.monotonic()
+        acknowledged[0] = server.upload("p", log_of(0), message="0").json()
+        window = 1.5 * (time.monotonic() - start)
+    for attempt in range(1, KILLS + 1):
+        with started(server):
+            answer = upload_until_killed(server, attempt, points.uniform(0, window))
+        # The window follows the machine's speed, so that about one upload in four gets through.
+        window *= 0.91 if answer else 1.03
+        acknowledged |= {attempt: answer} if answer else {}
+    with started(server):
+        stored = {int(v["message"]): v for v in server.get("/v1/packages/p").json()["versions"]}
+        files = {n: server.get(f"/tophub/p_{v['version']}.log") for n, v in stored.items()}
 
     assert 1 < len(acknowledged) < KILLS
     for attempt, answer in acknowledged.items():
@@ -90,41 +78,30 @@ def test_a_killed_upload_is_whole_or_absent(database_url, tmp_path, pytestconfig
     assert counts == [len(stored), records, records]
 
 
-def test_a_killed_promotion_leaves_the_draft_whole_or_the_version_whole(
-    database_url, tmp_path, pytestconfig
-):
+def test_a_killed_promotion_leaves_the_draft_whole_or_the_version_whole(database_url, tmp_path):
     server = Server(tmp_path, database=database_url, starter=False)
-    command = [sys.executable, "-m", "tests.support.forking", str(server.port)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    points, outcomes, window, halves = (
-        random.Random(0),
-        set(),
-        None,
-        (layers(60), layers(60, first=61)),
-    )
-    with subprocess.Popen(command, env=server.env, cwd=pytestconfig.rootpath, **pipes) as parent:
+    points, outcomes, window = random.Random(0), set(), None
+    for attempt in range(PROMOTIONS):
+        with started(server):
+            for log in (layers(60), layers(60, first=61)):
+                server.post(f"p{attempt}/drafts/d", log).raise_for_status()
+            delay = window * points.uniform(0.5, 1.5) if window else 60
+            start, timer = time.monotonic(), threading.Timer(delay, server.process.kill)
+            timer.start()
+            try:
+                server.post(f"p{attempt}/drafts/d/promotion").raise_for_status()
+                window = 0.8 * (time.monotonic() - start)
+            except httpx.TransportError:
+                window *= 1.1
+            timer.cancel()
+            timer.join()
+    with started(server):
         for attempt in range(PROMOTIONS):
-            with forked(parent, server) as kill:
-                for log in halves:
-                    server.post(f"p{attempt}/drafts/d", log).raise_for_status()
-                start, timer = (
-                    time.monotonic(),
-                    threading.Timer(window * points.uniform(0.5, 1.5) if window else 60, kill),
-                )
-                timer.start()
-                try:
-                    server.post(f"p{attempt}/drafts/d/promotion").raise_for_status()
-                    window = 0.8 * (time.monotonic() - start)
-                except httpx.TransportError:
-                    window *= 1.1
-                timer.cancel()
-        with forked(parent, server):
-            for attempt in range(PROMOTIONS):
-                logs = (
-                    server.http.get(f"/v1/packages/p{attempt}/versions/{v}/log")
-                    for v in ("draft:d", "v0.01")
-                )
-                found = {n: log.content for n, log in enumerate(logs) if log.is_success}
-                assert list(found.values()) == [layers(120)]
-                outcomes |= found.keys()
+            logs = (
+                server.http.get(f"/v1/packages/p{attempt}/versions/{v}/log")
+                for v in ("draft:d", "v0.01")
+            )
+            found = {n: log.content for n, log in enumerate(logs) if log.is_success}
+            assert list(found.values()) == [layers(120)]
+            outcomes |= found.keys()
     assert outcomes == {0, 1}

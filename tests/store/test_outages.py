@@ -39,7 +39,7 @@ def database_on_small_disk(request, small_disk):
         yield f"sqlite:///{small_disk}/tophub.db"
         return
     request.getfixturevalue("postgres")
-    with Postgres() as cluster:
+    with Postgres(fsync=False) as cluster:
         url, space = cluster.new_database(), small_disk / "space"
         space.mkdir()
         shutil.chown(space, cluster.folder.owner())
@@ -69,7 +69,7 @@ def test_a_full_folder_for_temporary_files_is_named(api, small_disk, monkeypatch
 
 @pytest.mark.usefixtures("postgres")
 def test_service_resumes_when_the_database_is_back():
-    with Postgres() as cluster, serving(cluster.new_database()) as api:
+    with Postgres(fsync=False) as cluster, serving(cluster.new_database()) as api:
         api.upload("p", layers(2))
         api.lookup("p", TARGET, transposed(1))
         cluster.stop()

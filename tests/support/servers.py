@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,15 @@ from pathlib import Path
 
 import httpx
 
+from tophub_server.cli import COMMANDS
+
 ADMIN_TOKEN = "test-admin-token"
+TOPHUB = [sys.executable, "-m", "tophub_server"]
+_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""Spares each client of plain HTTP the loading of every authority's certificate."""
+
+parents = None
+"""The tests' `forking.Parents`. Benchmarks have none, and measure processes that start afresh."""
 
 
 def free_port():
@@ -22,10 +31,10 @@ def free_port():
 
 
 def wait_until(condition, what, seconds=120):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.005
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(pause := min(1.5 * pause, 0.1))
     return result
 
 
@@ -34,11 +43,25 @@ def clean_environment(**variables):
     return kept | {"TOPHUB_LOCATION": "NONE", "no_proxy": "127.0.0.1"} | variables
 
 
+def launch(program, arguments, **how):
+    if parents and program == TOPHUB and arguments and arguments[0] in COMMANDS:
+        return parents.fork(arguments, **how)
+    return subprocess.Popen([*program, *arguments], **how)
+
+
 def tophub(*arguments, env=None, cwd=None):
     """Run the command as a user does."""
-    command = [sys.executable, "-m", "tophub_server", *map(str, arguments)]
+    arguments = list(map(str, arguments))
     environment = env or clean_environment(TOPHUB_URL=f"http://127.0.0.1:{free_port()}")
-    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = launch(TOPHUB, arguments, env=environment, cwd=cwd, stdout=stdout, stderr=stderr)
+        try:
+            status = process.wait()
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
 class Calls:
@@ -106,16 +129,17 @@ class Server(Calls):
             headers={"Authorization": f"Bearer {ADMIN_TOKEN}"},
             timeout=600,
             trust_env=False,
+            verify=_NO_AUTHORITIES,
         )
         self.log = self.folder / f"server-{self.port}.log"
-        self.command = [sys.executable, "-m", "tophub_server"]
+        self.command = TOPHUB
         self.process = None
 
     def start(self):
-        command = [*self.command, "serve", "--port", str(self.port), *self.flags]
+        arguments = ["serve", "--port", str(self.port), *self.flags]
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                command, env=self.env, cwd=self.folder, stdout=log, stderr=log
+            self.process = launch(
+                self.command, arguments, env=self.env, cwd=self.folder, stdout=log, stderr=log
             )
         wait_until(self._is_up, "the server to start")
         return self
@@ -157,8 +181,8 @@ def postgres_programs():
 class Postgres:
     """A cluster of its own. PostgreSQL will not run as root, so there it runs as `postgres`."""
 
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, fsync=True):
+        self.port, self._fsync = free_port(), fsync
         self.folder = Path(tempfile.mkdtemp(prefix="tophub-postgres-"))
         self._user = "postgres" if os.geteuid() == 0 else None
         if self._user:
@@ -173,6 +197,7 @@ class Postgres:
 
     def start(self):
         options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c max_connections=300"
+        options += f" -c fsync={self._fsync}"
         self._run("pg_ctl", "start", "--wait", "-l", self.folder / "log", "-o", options)
 
     def stop(self):
