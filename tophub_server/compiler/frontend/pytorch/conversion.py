@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -28,10 +28,12 @@ _TALKATIVE = (
 
 
 class Unbuildable(BadInput):
-    def __init__(self, path: Path, causes: Sequence[str], nodes: Sequence[fx.Node] = ()) -> None:
-        """`nodes` has the node of each cause, if nodes are to blame."""
+    def __init__(
+        self, path: Path, causes: Sequence[str], steps: Mapping[int, str] | None = None
+    ) -> None:
+        """`steps` has the nodes that are to blame, by their places, and the cause of each."""
         super().__init__("\n  ".join([f"{path} cannot be built:", *causes]))
-        self.causes, self.nodes = causes, nodes
+        self.causes, self.steps = causes, steps or {}
 
 
 class _Failed(Exception):
@@ -44,9 +46,10 @@ def convert(path: Path, module: fx.GraphModule) -> Any:
         try:
             relax_module, changed = _converted(path, module)
         except _Failed as failure:
-            refused = _refused(path, module)
+            refused, steps = _refused(path, module), graphs.steps_of(module)
             causes = [f"{graphs.name_of(node)}: {cause}" for node, cause in refused.items()]
-            raise Unbuildable(path, causes or [str(failure)], [*refused]) from None
+            places = {at: refused[node] for at, node in enumerate(steps) if node in refused}
+            raise Unbuildable(path, causes or [str(failure)], places) from None
     if changed:
         titles = {n.target: n.meta.get(graphs.PLACE) for n in module.graph.nodes}
         raise Unbuildable(path, [changes(titles.get(name) or name) for name in changed])

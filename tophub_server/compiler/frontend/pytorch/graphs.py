@@ -1,4 +1,4 @@
-"""Graphs of PyTorch's operators. Each node holds a fake of its result, and weights are attributes."""
+"""Graphs of PyTorch's operators. A node holds a fake of its result, and weights are attributes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import getitem
