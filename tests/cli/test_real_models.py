@@ -25,4 +25,7 @@ def test_an_exported_model_builds_with_every_kernel_scheduled(build, tmp_path, n
     assert run.returncode == 0, run.stdout + run.stderr
     document = json.loads(run.stdout)
     assert [each["name"] for each in document["inputs"]] == list(inputs)
-    assert (document["check"]["reference"], document["check"]["evidence"]) == ("onnxruntime", "host")
+    assert (document["check"]["reference"], document["check"]["evidence"]) == (
+        "onnxruntime",
+        "host",
+    )

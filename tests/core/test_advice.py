@@ -11,7 +11,7 @@ from tests.support.servers import ADMIN_TOKEN
 from tophub_server.formats import autotvm, build_log, log
 
 BUILD = "build(mod, params, target)"
-ANSOR_BUILD = "build(mod, params, target, use_auto_scheduler=True)"
+ANSOR_BUILD = "build(mod, params, target, use_auto_scheduler=True); print('Built.')"
 CONV = "mod, params = layer('conv2d', ({}, 8, 16, 16), (4, 8, 3, 3), padding=1); target = 'llvm'"
 X86 = "conv2d_NCHWc.x86"
 KNOBS = {"tile_ic": (-1, 2), "tile_oc": (-1, 2), "tile_ow": (-1, 2), "unroll_kw": True}

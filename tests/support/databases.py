@@ -15,9 +15,11 @@ def workload(structural_hash="7", version="0.19.0", described=None):
     return _line([structural_hash, encoded, *([described] if described else [])])
 
 
-def trial(index=0, costs=(0.001,), target=CPU, tile=(4, 8), arguments=ARGUMENTS, get="GetBlock"):
+def trial(
+    index=0, costs=(0.001,), target=CPU, tile=(4, 8), arguments=ARGUMENTS, get="GetBlock", block="C"
+):
     instructions = [
-        [get, [], ["C", "main"], ["b0"]],
+        [get, [], [block, "main"], ["b0"]],
         ["GetLoops", ["b0"], [], ["l1"]],
         ["SamplePerfectTile", ["l1"], [2, 64], ["v2", "v3"]],
     ]

@@ -139,6 +139,7 @@ def _become_the_command(channel, stdout, stderr):
 if __name__ == "__main__":
     from tophub_server import cli
 
+    cli.keep_torch_from_tvm()
     cli._load(sys.argv[1])
     for name in _LATE_IMPORTS.get(sys.argv[1], ()):
         with suppress(ImportError):

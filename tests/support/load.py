@@ -59,7 +59,7 @@ def large_database(megabytes, functions):
         encoded = base64.b64encode(len(module).to_bytes(8, "little") + module).decode()
         yield json.dumps([str(number), encoded]).encode() + b"\n"
     for number in range(functions):
-        yield databases.trial(number, get="Get" + chance.randbytes(each // 2).hex())
+        yield databases.trial(number, block=chance.randbytes(each // 2).hex())
 
 
 def add_bad_verdicts(connection, count, scope=None):

@@ -17,6 +17,7 @@ from tophub_server import __version__
 from tophub_server.cli.output import COULD_NOT_RUN
 from tophub_server.core.errors import BadInput
 from tophub_server.core.terminal import printable
+from tophub_server.execution.imports import keep_torch_from_tvm
 
 GROUPS = {
     "Build and tune": {
@@ -132,6 +133,7 @@ def _options(
 
 
 def main() -> None:
+    keep_torch_from_tvm()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Messages have arrows and dashes, which ASCII and Latin-1 lack. stderr does this already.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -11,4 +11,5 @@ _spec = importlib.util.spec_from_file_location("tophub_server", _folder.parent /
 assert _spec and _spec.loader
 sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules[_spec.name])
+importlib.import_module("tophub_server.execution.imports").keep_torch_from_tvm()
 importlib.import_module("tophub_server.execution.protocol").serve()

@@ -20,6 +20,9 @@ _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[0-9;?]*[A-Za-z]")
 _ONE_LINE = re.compile(r"(?:Cannot find config|Config) for target=")
 _ANSOR = re.compile(r"Cannot find tuned schedules? for target=")
 _OUTCOME = re.compile(r"\b(?P<status>miss|suggested)(?: from .{1,200}?)?: (?P<workload>\('.*)")
+_EMPTY = (
+    "No build is there: the log is empty. If a good build prints nothing, have it print a line."
+)
 _HEADING = "Cannot find tuning records for:"
 _UNNAMED = "One or more operators have not been tuned"
 _TUNING_RECORD = re.compile(r'\{"(?:input|i|v|r)":|\[\d+, ?\[\[|\["-?\d+", ?"')
@@ -85,9 +88,7 @@ class _Scan:
     """An entry of the `TopHub` context's summary, whose target is on the next line."""
     previous: str = ""
     lines: int = 0
-    no_build: Finding | None = field(
-        default_factory=lambda: Finding("no_build", "error", "No build is there: the log is empty.")
-    )
+    no_build: Finding | None = field(default_factory=lambda: Finding("no_build", "error", _EMPTY))
 
     def feed(self, line: str, number: int) -> None:
         self.lines = number

@@ -15,7 +15,9 @@ from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, Knob
 from tophub_server.core.registry import BUILTIN, parse_release
 from tophub_server.formats import log
-from tophub_server.validation.engines.cuda import emulator
+from tophub_server.validation import emulator
+from tophub_server.validation.emulator.wave import ReadPolicy
+from tophub_server.validation.engines.cuda.emulator import code_of
 
 CUDA = {"kind": "cuda", "arch": "sm_70"}
 FUSED = ("bias", "relu")
@@ -101,7 +103,9 @@ def test_a_ported_gpu_schedule_computes_the_layer_in_one_kernel(name, convolutio
     program = lower(replayed(name, convolution, knobs, epilogue))
     inputs, expected = problem(convolution, epilogue)
     output = np.full_like(expected, np.nan)
-    emulator.emulate(program, inputs, output)
+    *_, output = emulator.run(
+        code_of(program), [*inputs, output], [len(inputs)], ReadPolicy(strict=True)
+    )
     assert len(program.kernels) == 1
     np.testing.assert_allclose(output, expected, atol=1e-4)
 
@@ -140,7 +144,7 @@ def test_a_published_gpu_record_keeps_the_launch_that_tvm_0_19_gave_it(data):
 @pytest.mark.parametrize(
     ("name", "knobs", "target", "reason"),
     [
-        ("conv2d_NCHWc.x86", {"tile_ic": (-1, 2)}, CUDA, "no knob tile_ow"),
+        ("conv2d_NCHWc.x86", {"tile_ic": (-1, 2), "tile_oc": (-1, 4)}, CUDA, "no knob tile_ow"),
         ("conv2d_NCHWc.x86", X86 | {"tile_oc": (-1, 3)}, CUDA, "tile_oc"),
         ("conv2d_nchw_winograd.cuda", {}, CUDA, "another algorithm"),
         ("conv2d_nchw.cuda", GPU_DIRECT, CUDA | {"max_num_threads": 4}, "max_num_threads is 4"),
