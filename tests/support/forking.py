@@ -120,7 +120,7 @@ def _wait_for_requests():
 
 def _become_the_command(channel, stdout, stderr):
     """Forks again, since only a parent can learn a process's exit status."""
-    with open(channel, "r+b", buffering=0) as caller:
+    with os.fdopen(channel, "r+b", buffering=0) as caller:
         arguments, environment, folder = json.load(caller)
         if child := os.fork():
             with suppress(BrokenPipeError):

@@ -10,9 +10,12 @@ import sys
 class _Finder:
     @staticmethod
     def find_spec(name: str, _path: object = None, _target: object = None) -> None:
-        spec = getattr(sys.modules.get("tvm_ffi"), "__spec__", None)
-        if name == "torch" and getattr(spec, "_initializing", False):
+        if name == "torch" and any(map(_is_being_imported, ("tvm", "tvm_ffi"))):
             raise ModuleNotFoundError("TVM does without PyTorch in this process", name=name)
+
+
+def _is_being_imported(name: str) -> bool:
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
 
 
 def keep_torch_from_tvm() -> None:

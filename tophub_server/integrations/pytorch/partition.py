@@ -20,7 +20,7 @@ def partition(
     stand_in: Callable[[fx.GraphModule], Callable[..., Any]],
 ) -> fx.GraphModule:
     """The same function, which calls what `stand_in` makes of each run. `refused` are in none."""
-    graph, attributes = fx.Graph(), {}
+    graph, attributes = fx.Graph(), dict[str, Any]()
     copies: dict[fx.Node, Any] = {}
 
     def add_run(nodes: Sequence[fx.Node]) -> None:

@@ -105,7 +105,7 @@ def trace(graph: fx.GraphModule, inputs: Inputs, args: Sequence[Any]) -> fx.Grap
     return traced
 
 
-class _Tracing(fx.Interpreter):
+class _Tracing(fx.Interpreter):  # type: ignore[misc]
     def __init__(self, graph: fx.GraphModule, numbers: dict[fx.Node, float]) -> None:
         super().__init__(graph)
         self._numbers, self.extra_traceback = numbers, False

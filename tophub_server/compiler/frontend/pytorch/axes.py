@@ -21,7 +21,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
     **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.USub: operator.neg, ast.Not: operator.not_},
+    **{ast.Gt: operator.gt, ast.GtE: operator.ge},
+    **{ast.USub: lambda term: -term, ast.Not: lambda term: not term},
     **{ast.And: lambda *terms: all(terms), ast.Or: lambda *terms: any(terms)},
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

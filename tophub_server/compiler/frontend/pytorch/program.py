@@ -89,7 +89,7 @@ def _program(
     return module, [*inputs], _distinct([name_in(each) or "output" for each in outputs])
 
 
-class _Fixing(fx.Interpreter):
+class _Fixing(fx.Interpreter):  # type: ignore[misc]
     """Gives each node a fake of its result."""
 
     def __init__(self, path: Path, module: fx.GraphModule, mode: FakeTensorMode) -> None:

@@ -61,7 +61,7 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     return array.view("bfloat16") if is_brain else array
 
 
-class _Run(fx.Interpreter):
+class _Run(fx.Interpreter):  # type: ignore[misc]
     def __init__(self, module: fx.GraphModule, noise: torch.Generator | None) -> None:
         super().__init__(module)
         self._noise, self.extra_traceback = noise, False
