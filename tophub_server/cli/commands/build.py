@@ -15,7 +15,7 @@ def build(
         Path,
         typer.Argument(
             metavar="MODEL",
-            help="An ONNX file, or a Relax module from tvm.ir.save_json.",
+            help="An ONNX or .pt2 file, or a Relax module from tvm.ir.save_json.",
             show_default=False,
         ),
     ],
