@@ -25,10 +25,10 @@ from tests.support import rules
 from tests.support.outputs import max_error
 from tests.support.servers import Server
 from tophub_server.client import Client
-from tophub_server.compiler import running, targets, traces
+from tophub_server.compiler import kernel_builds, running, targets, traces
 from tophub_server.compiler.frontend import load
 from tophub_server.integrations.meta_schedule import Database, compile_model
-from tophub_server.tuning.functions import asking, builds
+from tophub_server.tuning.functions import asking
 from tophub_server.tuning.functions.tuner import FunctionTuner
 from tophub_server.tuning.incumbents import incumbent
 from tophub_server.tuning.placements import Placement
@@ -205,7 +205,7 @@ def tuner_of(function):
 
 
 def timers(function, schedules):
-    return tuner_of(function).timers([builds.build(each.mod, TARGET) for each in schedules])
+    return tuner_of(function).timers([kernel_builds.build(each.mod, TARGET) for each in schedules])
 
 
 def by_turns(timers, rounds):

@@ -37,4 +37,5 @@ def recognise(function):
 
 
 def describe(function):
-    return Analysis(tvm.IRModule({"main": function})).described
+    described = Analysis(tvm.IRModule({"main": function})).outline.described
+    return None if described[0] == "prim_func" else described

@@ -35,13 +35,14 @@ _WORKLOAD = TypeAdapter(schemas.Workload).json_schema()
 
 
 class LookupQuery(msgspec.Struct, gc=False):
-    """For a MetaSchedule hash, `described` is the convolution that it computes. `skip_lines` are
-    records that the asker cannot load. `calls`, in one run of the model, and `name` are for the
-    miss list, and `tvm_version` is the asker's, to explain a miss."""
+    """For a MetaSchedule hash, `function` is its signature and `described` its operator.
+    `skip_lines` are records that the asker cannot load. `calls`, in one run of the model, and
+    `name` are for the miss list, and `tvm_version` is the asker's, to explain a miss."""
 
     target: Annotated[msgspec.Raw, Meta(extra_json_schema=_TARGET)]
     workload: Annotated[msgspec.Raw, Meta(extra_json_schema=_WORKLOAD)]
     described: msgspec.Raw = msgspec.field(default_factory=lambda: msgspec.Raw(b"null"))
+    function: msgspec.Raw = msgspec.field(default_factory=lambda: msgspec.Raw(b"null"))
     tvm_version: Annotated[str, Meta(max_length=100)] | None = None
     skip_lines: Annotated[tuple[int, ...], Meta(max_length=64)] = ()
     calls: Annotated[int, Meta(ge=1, le=10**6)] = 1
@@ -53,9 +54,8 @@ class LookupQuery(msgspec.Struct, gc=False):
         target = _decode_target(self.target)
         text = target if isinstance(target, str) else msgspec.json.encode(target).decode()
         workload, described = bytes(self.workload), bytes(self.described)
-        return Ask(
-            text, workload, described, self.tvm_version, self.skip_lines, self.calls, self.name
-        )
+        rest = self.tvm_version, self.skip_lines, self.calls, self.name
+        return Ask(text, workload, described, *rest, function=bytes(self.function))
 
 
 class LookupRequest(msgspec.Struct):

@@ -14,7 +14,7 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
-from tophub_server.compiler.analysis.accesses import is_choice, kind
+from tophub_server.compiler.analysis.blocks import is_choice
 from tophub_server.core.integers import OPERATORS
 
 MAX_POINTS = 2**22
@@ -69,9 +69,9 @@ class _Scope:
             return self._apply(np.logical_not, node.a)
         if choice := _choice(node):
             return self._apply(np.where, *choice)
-        if kind(node) not in _BINARY:
-            raise NotImplementedError(f"cannot bound an index that holds a {kind(node)}")
-        return self._apply(_BINARY[kind(node)], node.a, node.b)
+        if type(node).__name__ not in _BINARY:
+            raise NotImplementedError(f"cannot bound an index that holds a {type(node).__name__}")
+        return self._apply(_BINARY[type(node).__name__], node.a, node.b)
 
     def _apply(self, operation: Callable[..., Any], *nodes: Any) -> _Formula:
         operands = [self.formula(node) for node in nodes]
@@ -130,7 +130,7 @@ def _statement(node: Any, scope: _Scope) -> Iterator[str]:
     elif isinstance(node, tirx.Evaluate):
         yield from _expression(node.value, scope)
     else:
-        raise NotImplementedError(f"cannot check the bounds of a {kind(node)}")
+        raise NotImplementedError(f"cannot check the bounds of a {type(node).__name__}")
 
 
 def _expression(node: Any, scope: _Scope) -> Iterator[str]:

@@ -13,8 +13,15 @@ from tophub_server.compiler.plan import Plan
 from tophub_server.core.build_tags import tag
 from tophub_server.core.findings import Finding
 
-_STATUSES = {"hit": "tuned", "ported": "ported", "suggested": "suggested", "miss": "unscheduled"}
+_STATUSES = {
+    "hit": "tuned",
+    "migrated": "migrated",
+    "ported": "ported",
+    "suggested": "suggested",
+    "miss": "unscheduled",
+}
 _RAN = {"host": "The library", "portable": "The same schedules, compiled for this processor,"}
+_LONGEST_NAME = 90
 _OF_THE_WHOLE_BUILD = ("from_cache",)
 
 
@@ -55,7 +62,7 @@ class BuildReport:
                 for k, row in timed
             ]
             headers += ["ms", "Share"]
-        print_table(headers, rows)
+        print_table(headers, [[_shortened(name), *rest] for name, *rest in rows])
         say(tag((each["name"], each["status"]) for each in kernels))
         say()
         for heading, tensors in (("Input ", self.inputs), ("Output", self.outputs)):
@@ -105,6 +112,11 @@ def findings_of(plan: Plan) -> Iterator[Finding]:
         if choice.offer.status == "miss":
             reasons = "; ".join(each.message for each in choice.reasons if each.severity == "info")
             yield Finding("unscheduled", "warning", f"{name} is built as it is: {reasons}")
+
+
+def _shortened(name: str) -> str:
+    """TVM names a kernel after all that is fused in it, and numbers it at the end."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 21]}…{name[-20:]}"
 
 
 def _agreement(checked: Checked) -> str:

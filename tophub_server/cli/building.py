@@ -86,7 +86,7 @@ def _build(
     built = _built(request.model, model, target, chain.sources, on_stage)
     if not findings:
         findings += _unanswered(built)
-    findings += [*chain.findings, *findings_of(built.plan)]
+    findings += [*chain.findings, *built.parts.findings, *findings_of(built.plan)]
     library = None
     timed = next(iter((check.inputs if check else given).values()), None)
     timed = next(inputs.seeded(model)) if timed is None and request.times else timed

@@ -9,7 +9,21 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A file, or package[@version].", show_default=False)
 ]
-ForTvm = Annotated[str, typer.Option(metavar="X.Y", help="The TVM release that will read it.")]
+ForTvm = Annotated[
+    str | None,
+    typer.Option(
+        metavar="X.Y",
+        help="The TVM release that will read it.  [default: 0.19; for MetaSchedule 0.27]",
+    ),
+]
+MigratedModel = Annotated[
+    Path | None,
+    typer.Option("--model", help="For MetaSchedule: the model whose functions TVM will ask for."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x64", help="Fix an input's open axes; repeatable."),
+]
 Templates = Annotated[
     Path | None,
     typer.Option(envvar="TOPHUB_TEMPLATES", help="A TOML file that declares your own templates."),

@@ -54,11 +54,16 @@ class Kernel:
     def parsed_target(self) -> Target:
         return parse_asked_target(self.target_text)
 
+    @property
+    def function(self) -> Key | None:
+        """Its signature, unless it is more than plain loops."""
+        return self.analysis.outline and self.analysis.outline.function
+
     @cached_property
     def described(self) -> Key | None:
         """The operator that it computes, or failing that its arguments."""
-        if self.analysis.described:
-            return self.analysis.described
+        if self.analysis.outline:
+            return self.analysis.outline.described
         infos = records.arguments(self.module) or ()
         tensors = [("TENSOR", tuple(map(int, info.shape)), str(info.dtype)) for info in infos]
         return (FUNCTION, *tensors) if tensors else None

@@ -1,7 +1,7 @@
 """Chooses every kernel's schedule. A build, `Database`, the tuner and the lock all start here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -12,7 +12,9 @@ from tophub_server.compiler.kernels import Kernel
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.targets.devices import Fit, device_of
 
-Status = Literal["hit", "ported", "suggested", "miss"]
+Status = Literal["hit", "migrated", "ported", "suggested", "miss"]
+RECORDED = ("hit", "migrated")
+"""The statuses of a record that was tuned for the very function."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,8 @@ class Offer:
     """The name of the device that it was tuned on."""
     is_last_resort: bool = False
     """It is taken only if no later source has anything."""
+    is_proven: bool = True
+    """It is a rule's, or is known to beat that on this kind of device with as many threads."""
 
     @cached_property
     def trace(self) -> Any:
@@ -53,6 +57,16 @@ class Source(ABC):
 
     def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
         """Why the kernel must not take a schedule, whichever source offers it."""
+        return None
+
+    def is_pinned(self, kernel: Kernel) -> bool:
+        """Whether an earlier build had this kernel, and this one must repeat it."""
+        return False
+
+    def objection_to_keeping(
+        self, kept: Callable[[], "Plan"], rewritten: Callable[[], "Plan"]
+    ) -> Finding | None:
+        """Why a model must not keep TVM's own functions for the sake of their records."""
         return None
 
 

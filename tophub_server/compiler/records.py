@@ -8,7 +8,6 @@ from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from tophub_server.compiler import traces
-from tophub_server.compiler.analysis import Analysis
 from tophub_server.formats import meta_schedule
 
 
@@ -31,21 +30,17 @@ def scheduled_record(
 
 
 def stream(records: Iterable[Any]) -> bytes:
-    """A database of these tuning records, each recognised operator described."""
+    """A database of these tuning records."""
     lines: dict[Any, bytes] = {}
     indices: dict[bytes, int] = {}
     trials = []
     for record in records:
         if record.workload not in lines:
-            lines[record.workload] = _workload_line(record.workload)
+            name, module = map(str, record.workload.as_json())
+            lines[record.workload] = meta_schedule.workload_line(name, module)
         index = indices.setdefault(lines[record.workload], len(indices))
         trials.append(meta_schedule.record_line(index, _trial(record)))
     return b"".join(line + b"\n" for line in (*indices, *trials))
-
-
-def _workload_line(workload: Any) -> bytes:
-    structural_hash, module = map(str, workload.as_json())
-    return meta_schedule.workload_line(structural_hash, module, Analysis(workload.mod).described)
 
 
 def _trial(record: Any) -> list[Any]:

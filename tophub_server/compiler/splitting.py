@@ -1,18 +1,19 @@
 """Rewrites a model and splits it into kernels, which a build schedules and a tuner tunes."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax
 
 from tophub_server.compiler import backends, stock
 from tophub_server.compiler.kernels import SCHEDULED, Kernel
 from tophub_server.compiler.passes import guards
-from tophub_server.compiler.plan import Source
+from tophub_server.compiler.plan import RECORDED, Source, plan
+from tophub_server.core.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,16 @@ class Split:
     target: Any
     kernels: tuple[Kernel, ...]
     """The distinct functions of `module`, in the order of their first calls."""
+    findings: tuple[Finding, ...] = ()
+    """Why records of TVM's own functions are not used."""
 
 
 def split(module: Any, target: Any, sources: Sequence[Source] = ()) -> Split:
     """Guard, fold, lay out and fuse a Relax module.
 
-    A function that TVM's own fusion makes of the module stays as it is if a source has a record
-    for it. Give a tuner and a build the same sources, and they see the same kernels.
+    A function that TVM's own fusion makes of the module stays as it is if it gets a record, and
+    the model is no slower for that. Give a tuner and a build the same sources, and they see the
+    same kernels.
     """
     target = tvm.target.Target(target)
     module = backends.run((relax.transform.ConvertToDataflow(1), guards.guard), module, target)
@@ -35,15 +39,40 @@ def split(module: Any, target: Any, sources: Sequence[Source] = ()) -> Split:
     asked = [source for source in sources if type(source).is_tuned is not Source.is_tuned]
     if not asked:
         return rewritten
-    ours = {tvm_ffi.structural_hash(kernel.module) for kernel in rewritten.kernels}
+    ours = {kernel.function or kernel.hash for kernel in rewritten.kernels}
 
-    def is_tuned(function: Any) -> bool:
-        kernel = Kernel.of(function, target)
-        is_ours = tvm_ffi.structural_hash(kernel.module) in ours
-        return not is_ours and any(source.is_tuned(kernel) for source in asked)
+    def keeping(is_kept: Callable[[Kernel], bool]) -> Split:
+        def test(name: str, function: Any) -> bool:
+            kernel = Kernel.of(function, target, name)
+            return (kernel.function or kernel.hash) not in ours and is_kept(kernel)
 
-    module, kept = stock.keep_tuned(module, target, is_tuned)
-    return _split(module, target, kept) if kept else rewritten
+        with_kept, kept = stock.keep_tuned(module, target, test)
+        return _split(with_kept, target, kept) if kept else rewritten
+
+    def is_pinned(kernel: Kernel) -> bool:
+        return any(source.is_pinned(kernel) and source.is_tuned(kernel) for source in asked)
+
+    if pinning := [each for each in asked if type(each).is_pinned is not Source.is_pinned]:
+        pinned = keeping(is_pinned)
+        if all(any(each.is_pinned(kernel) for each in pinning) for kernel in pinned.kernels):
+            return pinned
+    findings: list[Finding] = []
+
+    def takes_its_record(kernel: Kernel) -> bool:
+        if not any(source.is_tuned(kernel) for source in asked):
+            return False
+        (choice,) = plan([kernel], sources)
+        if is_pinned(kernel) or choice.offer.status in RECORDED:
+            return True
+        findings.extend(replace(f, message=f"{kernel.name}: {f.message}") for f in choice.warnings)
+        return False
+
+    chosen = keeping(takes_its_record)
+    if chosen is not rewritten:
+        plans = [partial(plan, each.kernels, sources) for each in (chosen, rewritten)]
+        if objection := next(filter(None, (s.objection_to_keeping(*plans) for s in sources)), None):
+            chosen, findings = pinned if pinning else rewritten, [*findings, objection]
+    return replace(chosen, findings=tuple(findings))
 
 
 def _split(module: Any, target: Any, kept: dict[str, Any]) -> Split:

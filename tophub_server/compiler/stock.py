@@ -29,7 +29,7 @@ def stages(module: Any, target: Any) -> tuple[Any, Any, Any]:
 
 
 def keep_tuned(
-    module: Any, target: Any, is_tuned: Callable[[Any], bool]
+    module: Any, target: Any, is_tuned: Callable[[str, Any], bool]
 ) -> tuple[Any, dict[str, Any]]:
     """The module with each tuned function in place of its operators, and those by name."""
 
@@ -37,7 +37,7 @@ def keep_tuned(
         return {
             name: function
             for name, function in module.functions_items()
-            if isinstance(function, tvm.tirx.PrimFunc) and is_tuned(function)
+            if isinstance(function, tvm.tirx.PrimFunc) and is_tuned(str(name.name_hint), function)
         }
 
     # The module may have been fused before it was given to us.

@@ -15,7 +15,7 @@ import msgspec
 
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.records import Record
-from tophub_server.core.records.hashed import is_hashed
+from tophub_server.core.records.hashed import hash_differences, is_hashed
 from tophub_server.core.records.identity import effective_knobs
 from tophub_server.core.records.index import Entry, Summary
 from tophub_server.core.registry import RELEASES, Registry
@@ -114,7 +114,10 @@ def compare(old: Sequence[Summary], new: Sequence[Summary], asked: Asked) -> Com
             groups["removed"].append(Change("removed", was, None))
         elif was.cost != now.cost or was.config != now.config:
             ratio = now.cost / was.cost if was.cost and now.cost else None
-            groups["changed"].append(Change("changed", was, now, ratio))
+            # Each release writes other traces too, so a function's new hash is what counts.
+            is_rehashed = was.key != now.key and is_hashed((was.template,))
+            kind: Kind = "rekeyed" if is_rehashed else "changed"
+            groups[kind].append(Change(kind, was, now, ratio))
         elif was.key != now.key or targets[was.target].spelling != targets[now.target].spelling:
             groups["rekeyed"].append(Change("rekeyed", was, now, 1.0 if was.cost else None))
     unchanged = len(before) - sum(map(len, groups.values()))
@@ -231,7 +234,7 @@ def _side(entry: Entry | None) -> dict[str, Any] | None:
 def _respelled(old: Entry, new: Entry, registry: Registry) -> list[FieldDifference]:
     was, now = old.record.key, new.record.key
     if is_hashed(now):
-        fields = [FieldDifference("hash", was[1], now[1])] if was != now else []
+        fields = [*hash_differences(old.record, now, new.record.tvm_version)] if was != now else []
     else:
         fields = list(registry.key_differences(was, now))
     formats = ["0.2" if entry.record.legacy_key is None else "0.1" for entry in (old, new)]

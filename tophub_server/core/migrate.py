@@ -40,8 +40,8 @@ class _LeftOut(Exception):
 def check_migratable(traits: Traits) -> None:
     if traits.hashed and not traits.is_mendable:
         raise BadInput(
-            f"{traits.title} records cannot be rewritten for another release, since their keys "
-            "are hashed; use them as they are stored"
+            f"{traits.title} records are keyed by hashes that only TVM can work out; give "
+            "`tophub migrate` their folder, or `tophub pull` their package, with --model"
         )
 
 

@@ -76,6 +76,10 @@ class LogFormat(ABC):
         """The digest of the attachment that the record needs."""
         return None
 
+    def renewed(self, text: bytes, attachment: Callable[[bytes], bytes]) -> bytes:
+        """A record's `text`, with whatever it holds of its attachment read again."""
+        return text
+
     def write(
         self, texts: Callable[[], Iterable[bytes]], attachment: Callable[[bytes], bytes]
     ) -> Iterator[bytes]:

@@ -1,11 +1,11 @@
 """MetaSchedule's JSON database, as one stream: the workload file's lines, then the record file's.
 
 A workload line is `[hash, module]`, where the module is base64 of an 8-byte length and TVM's JSON.
-Our integration appends a third element, the key of the convolution in the module; TVM rejects it,
-so `split` takes it out. A record line is `[workload index, [trace, costs, target, arguments]]`.
+A stored one may have a third element, the key of the module's operator; TVM rejects it, so `split`
+takes it out. A record line is `[workload index, [trace, costs, target, arguments]]`.
 A workload line that follows a record starts another database, so streams can be concatenated.
 
-A module is a program. Nothing here reads more of it than its length and the TVM that wrote it.
+A module is a program. It is read as data, for its signature, and never run.
 """
 
 import base64
@@ -13,15 +13,20 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from threading import Lock
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from cachetools import LRUCache, cached
 
 from tophub_server.core.errors import BadInput, TooLarge
-from tophub_server.core.findings import Finding
+from tophub_server.core.findings import FieldDifference, Finding
+from tophub_server.core.functions.graphs import function_of
+from tophub_server.core.functions.outlines import outline_of
+from tophub_server.core.functions.tree import Unreadable
 from tophub_server.core.lint import allowed
 from tophub_server.core.records import Config, Knob, Record, line_digest
-from tophub_server.core.records.hashed import FUNCTION, INSTRUCTIONS
+from tophub_server.core.records.hashed import FUNCTION, INSTRUCTIONS, release_of
 from tophub_server.core.records.keys import Key, checked_text, freeze, parse_workload
 from tophub_server.core.records.traits import Traits
 from tophub_server.core.registry import Release
@@ -31,6 +36,7 @@ from tophub_server.formats.json_lines import load
 META_SCHEDULE = "meta_schedule"
 WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
+OTHER_RELEASE = "other_release"
 MAX_WORKLOAD_BYTES = 16 << 20
 FAILED_COST = 1e10
 UNKNOWN_TARGET = '{"keys":["unknown"],"kind":"unknown"}'
@@ -57,6 +63,9 @@ class _Workload(msgspec.Struct, frozen=True):
     hash: str
     tvm_version: str | None
     described: Key | None
+    """The third element of the workload line."""
+    outline: tuple[Key, Key] | str | None = None
+    """That of the module's function, or why it has none."""
 
 
 class _Stored(msgspec.Struct):
@@ -137,6 +146,8 @@ def decode(text: bytes, line: int = 0) -> Record:
     costs = tuple(FAILED_COST if cost is None else cost for cost in run_secs or ())
     if any(cost < 0 for cost in costs):
         raise BadInput("a cost is negative")
+    outline = stored.workload.outline
+    function, described = freeze(outline) if isinstance(outline, tuple) else (None, None)
     return Record(
         target=_target_text(target),
         key=(META_SCHEDULE, stored.workload.hash),
@@ -145,7 +156,8 @@ def decode(text: bytes, line: int = 0) -> Record:
         error_no=0 if any(cost < FAILED_COST for cost in costs) else 1,
         tvm_version=stored.workload.tvm_version,
         format=META_SCHEDULE,
-        described_key=freeze(stored.workload.described) or _function_key(arguments),
+        described_key=described or freeze(stored.workload.described) or _function_key(arguments),
+        function=function,
         line=line,
         text=text,
     )
@@ -174,6 +186,7 @@ def to_json(record: Record) -> dict[str, Any]:
         "module": stored.workload.module,
         "tvm_version": stored.workload.tvm_version,
         "described": record.described_key,
+        "function": record.function,
         "tuning_record": msgspec.json.decode(stored.trial),
     }
 
@@ -279,6 +292,7 @@ class MetaSchedule(LogFormat):
         "Relax or ONNX model with `tophub tune MODEL --package {package}`, and build it with "
         "`tophub build MODEL --package {package}`. Tune a Relay model with "
         "`meta_schedule.relay_integration.tune_relay`, and give its result to `compile_relay`.",
+        release=(0, 27),
         renamed_instructions={"GetBlock": ("GetSBlock", "0.24")},
     )
     is_folder = True
@@ -297,7 +311,38 @@ class MetaSchedule(LogFormat):
         return _DatabaseDecoder()
 
     def obstacles(self, record: Record, release: Release) -> Sequence[Finding]:
-        return [finding] if (finding := forbidden(record)) else []
+        found = forbidden(record), _unsigned(record), _of_another_release(record, release)
+        return [*filter(None, found)]
+
+    def renewed(self, text: bytes, attachment: Callable[[bytes], bytes]) -> bytes:
+        stored = _stored(text)
+        workload, _ = _read_workload(attachment(bytes.fromhex(stored.workload.module)))
+        renewed = msgspec.structs.replace(stored.workload, outline=workload.outline)
+        return msgspec.json.encode(_Stored(renewed, stored.trial))
+
+
+def _unsigned(record: Record) -> Finding | None:
+    if record.function or not isinstance(flaw := _stored(record.text).workload.outline, str):
+        return None
+    message = f"its module has no signature, so it is found only by its hash: {flaw}"
+    return Finding("no_signature", "warning", message)
+
+
+def _of_another_release(record: Record, release: Release) -> Finding | None:
+    writer = record.tvm_version
+    if record.failed or writer is None or release_of(writer) == release:
+        return None
+    cure = (
+        f"`tophub migrate --for-tvm {release} --model MODEL` brings it over, as a build does"
+        if record.function
+        else "tune it again"
+    )
+    message = (
+        f"TVM {release} cannot find it: TVM {writer} wrote it, and each release hashes a "
+        f"function anew; {cure}"
+    )
+    fields = (FieldDifference("tvm_version", writer, str(release)),)
+    return Finding(OTHER_RELEASE, "error", message, None, fields)
 
 
 def _plain_or_zipped(path: Path) -> Path:
@@ -329,10 +374,21 @@ def _read_workload(text: bytes) -> tuple[_Workload, bytes]:
     described = parse_workload(parts[2]) if len(parts) == 3 else None
     module = workload_line(structural_hash, encoded) if described else text
     digest = line_digest(module).hex()
-    return _Workload(digest, structural_hash, _writer(encoded), described), module
+    writer, outline = writer_of(encoded), _outline(encoded)
+    return _Workload(digest, structural_hash, writer, described, outline), module
 
 
-def _writer(encoded: str) -> str | None:
+@cached(LRUCache(4096), key=lambda encoded: line_digest(encoded.encode()), lock=Lock())
+def _outline(encoded: str) -> tuple[Key, Key] | str:
+    """A log is read several times as it is published."""
+    try:
+        function, described = outline_of(function_of(encoded))
+    except Unreadable as flaw:
+        return str(flaw)
+    return function, described
+
+
+def writer_of(encoded: str) -> str | None:
     """The TVM version, which is the last field of a module's JSON."""
     try:
         module = base64.b64decode(encoded, validate=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from tophub_server.core.functions import outlines
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records.identity import signature_hash
 from tophub_server.core.records.index import DERIVATION
@@ -63,7 +64,7 @@ class Service:
         self.eligibility = eligibility = Eligibility(history)
         self.indexes = indexes = Indexes(database, registry)
         self._preloader = Preloader(registry, catalog, indexes, history)
-        stamp, limit = f"{registry.stamp}/{DERIVATION}", settings.max_log_bytes
+        stamp, limit = f"{registry.stamp}/{DERIVATION}/{outlines.VERSION}", settings.max_log_bytes
 
         answerer = Answerer(registry, eligibility, self._failed_targets)
         self.diffs = Diffs(database, registry, indexes)

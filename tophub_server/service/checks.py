@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, islice
 
 from tophub_server.core import lint as core_lint
@@ -11,8 +12,9 @@ from tophub_server.core.failures import Failure, failure_of, no_valid_trial
 from tophub_server.core.findings import SEVERITIES, FieldDifference, Finding
 from tophub_server.core.lint.defaults import default_findings
 from tophub_server.core.operators.signatures import Signature
-from tophub_server.core.records import Record
-from tophub_server.core.registry import DEFAULT_RELEASE, Reading, Registry, Release
+from tophub_server.core.records import Format, Record
+from tophub_server.core.registry import DEFAULT_RELEASE, RELEASES, Reading, Registry, Release
+from tophub_server.core.registry.releases import with_autotvm
 from tophub_server.core.targets import parse_target
 from tophub_server.formats import FORMATS
 from tophub_server.vta import rules as vta_rules
@@ -28,16 +30,19 @@ Signatures = dict[int, Signature]
 def lint(
     records: Iterable[Record],
     registry: Registry,
-    release: Release = DEFAULT_RELEASE,
+    release: Release | None = None,
     signatures: Signatures | None = None,
 ) -> list[Finding]:
+    """Without a release, a log is judged for the usual one of its format."""
     found: list[Finding] = []
+    judged_for = cache(partial(release_for, asked=release))
+    autotvm = release if release in RELEASES else DEFAULT_RELEASE
 
     def checked() -> Iterator[Record]:
         for record in records:
-            for obstacle in FORMATS[record.format].obstacles(record, release):
+            for obstacle in FORMATS[record.format].obstacles(record, judged_for(record.format)):
                 found.append(replace(obstacle, line=record.line))
-            found.extend(default_findings(record, registry, release))
+            found.extend(default_findings(record, registry, autotvm))
             yield record
 
     def noting(record: Record, reading: Reading) -> list[Finding]:
@@ -45,10 +50,17 @@ def lint(
             signatures[record.line] = reading.signature
         return _vta_faults(record, reading) if reading.name.endswith(".vta") else []
 
-    linted = core_lint.lint(checked(), registry, release, noting)
+    linted = core_lint.lint(checked(), registry, autotvm, noting)
     condemned = {finding.line for finding in linted if finding.severity == "error"}
     linted += (finding for finding in found if finding.line not in condemned)
     return sorted(linted, key=lambda finding: finding.line or 0)
+
+
+def release_for(format: Format, asked: Release | None) -> Release:
+    """Only a log of functions can be for a release that has no AutoTVM."""
+    traits = FORMATS[format].traits
+    release = asked or Release(*traits.release)
+    return release if traits.is_program else with_autotvm(release)
 
 
 class Census:

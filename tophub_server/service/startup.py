@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from tophub_server.bundled import bundled
 from tophub_server.core.errors import BadInput
-from tophub_server.core.records import Format, Record
+from tophub_server.core.records import Format, Record, line_digest
 from tophub_server.core.records.index import Entry, Staged
 from tophub_server.core.registry import Registry
 from tophub_server.core.versions import parse_file_name
@@ -17,8 +18,8 @@ from tophub_server.service import checks
 from tophub_server.service.packages.catalog import Catalog
 from tophub_server.service.packages.indexes import Indexes
 from tophub_server.service.publishing.import_ import Imports
-from tophub_server.store import chains, failures, verdicts, versions
-from tophub_server.store.database import Database, bump
+from tophub_server.store import chains, contents, failures, renewal, verdicts, versions
+from tophub_server.store.database import Connection, Database, bump
 
 log = logging.getLogger("tophub")
 
@@ -43,12 +44,28 @@ class Rebuilder:
                 bump(connection, "publishes")
                 failures.rederive(connection, self.registry)
                 verdicts.forget_schedules(connection)
+                for format in {format for _, format in stale if FORMATS[format].traits.is_program}:
+                    self._read_modules_again(connection, format)
             for chain_id, format in stale:
                 self._rebuild_chain(chain_id, format)
             log.info("signatures and findings were rebuilt, since the registry has changed")
         while judged := self._underived():
             with self.catalog.changing() as connection:
                 verdicts.derive(connection, judged)
+
+    def _read_modules_again(self, connection: Connection, format: Format) -> None:
+        """A record holds the signature of its function, so that a lookup reads no module."""
+        log_format = FORMATS[format]
+
+        def schedule(text: bytes) -> int:
+            return Entry.of(log_format.decode(text, 0), self.registry).schedule
+
+        for page in renewal.texts(connection, format):
+            module = partial(contents.text_of, connection)
+            texts = {old: new for old in page if (new := log_format.renewed(old, module)) != old}
+            renewal.replace(connection, {line_digest(old): new for old, new in texts.items()})
+            renamed = {schedule(old): schedule(new) for old, new in texts.items()}
+            renewal.rename_superseded(connection, renamed)
 
     def _underived(self) -> list[Entry]:
         with self.database.reading() as connection:

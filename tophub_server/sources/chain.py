@@ -9,7 +9,7 @@ from typing import Literal
 
 from tophub_server.client import Client
 from tophub_server.client.lock_file import LockFile
-from tophub_server.compiler.plan import Choice, Plan, Source
+from tophub_server.compiler.plan import RECORDED, Choice, Plan, Source
 from tophub_server.compiler.suggestions import Rules
 from tophub_server.core.findings import Finding
 from tophub_server.sources.checks import RecordChecks
@@ -17,6 +17,7 @@ from tophub_server.sources.lock import Lock
 from tophub_server.sources.lookups import DRAFT, Lookups
 from tophub_server.sources.packages import Neighbours, Packages
 from tophub_server.sources.ports import Ports
+from tophub_server.sources.rivalry import Rivalry
 from tophub_server.sources.trials import OwnTrials
 
 
@@ -34,7 +35,9 @@ class SourceChain:
         strict: bool | Literal["convolutions"] = False,
         allow: Sequence[str] = (),
         draft: str | None = None,
+        races: bool = True,
     ) -> None:
+        """Without `races`, a record is taken on trust, as a tuner's incumbent is."""
         pins = [source for source in packages if "@" in source]
         self.names = packages = _with_draft(packages, draft)
         if lock is not None and any(DRAFT in source for source in packages):
@@ -51,12 +54,14 @@ class SourceChain:
             named = () if isinstance(port, bool) else port
             return [Ports(lookups, checks, named, beats_rule)] if port else []
 
+        self.rivalry = Rivalry(checks, self._lock.is_pinned if self._lock else lambda _: False)
         self.sources: list[Source] = [
             self.packages,
             *([self._lock] if self._lock else []),
             *ports(beats_rule=True),
             *([Neighbours(lookups, checks), Rules()] if suggest else []),
             *ports(beats_rule=False),
+            *([self.rivalry] if suggest and races else []),
         ]
 
     def require_pins(self) -> list[Finding]:
@@ -69,7 +74,8 @@ class SourceChain:
         notes = self._lock.file.notes if self._lock else ()
         yanked = [Finding("yanked", "warning", note) for note in notes]
         given_up = chain.from_iterable(self.packages.given_up.values())
-        return [*self._lookups.absent, *(yanked or self.require_pins()), *given_up]
+        left_behind = self.packages.left_behind
+        return [*self._lookups.absent, *(yanked or self.require_pins()), *given_up, *left_behind]
 
     def settle(self, plan: Plan, is_kept: bool = True) -> list[Choice]:
         """List the misses and write the lock. Returns the choices that strict mode refuses.
@@ -89,7 +95,7 @@ class SourceChain:
     def _is_refused(self, choice: Choice) -> bool:
         """A suggestion passes if it was asked for, and hides no misspelled package."""
         kernel, status = choice.kernel, choice.offer.status
-        if status in ("hit", "ported"):
+        if status in (*RECORDED, "ported"):
             return False
         if status == "suggested" and self._suggest and not self._lookups.absent:
             return False

@@ -27,7 +27,7 @@ from tophub_server.core.findings import Finding
 from tophub_server.core.lint.allowed import FORBIDDEN, forbidden
 from tophub_server.core.verdicts import Evidence, Verdict
 from tophub_server.execution.children import Child, ChildLost, Limits, TimedOut, clean_environment
-from tophub_server.execution.machine import child_count, child_memory_mib
+from tophub_server.execution.machine import child_count, child_memory_mib, core_count
 from tophub_server.execution.protocol import CallFailed
 
 _PROGRAM = "tophub_server.validation.engines.meta_schedule.applied"
@@ -64,6 +64,8 @@ class StoredTrace:
     """Any text that stands for the workload that it is stored with, if it has one."""
     workload: Callable[[], Sequence[str]] | None = None
     """Fetches that workload, which a remembered check seldom needs."""
+    is_run: bool = True
+    """False to have it only replayed."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class RecordChecks:
         circumstances = f"checks by {__version__} on TVM {tvm.__version__}, {platform.machine()}"
         self._cache, self._seconds = Cache(folder.absolute(), circumstances), _seconds()
         self._known: dict[str, RecordCheck] = {}
+        self._raced: dict[str, list[float]] = {}
 
     def of(self, kernel: Kernel, stored: StoredTrace) -> RecordCheck:
         if fault := forbidden(stored.trace):
@@ -138,12 +141,28 @@ class RecordChecks:
         self._known[key] = found
         return found
 
+    def race(self, sides: Sequence[Sequence[object]], target: str) -> list[float]:
+        """The seconds of each side's kernels, whose traces are checked. Raises `CallFailed`."""
+        key = digest([sides, target, platform.node()])
+        if entry := self._cache.get(key):
+            self._cache.confirm(key)
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(entry.content, type=list[float])
+        if key not in self._raced:
+            limits = Limits(_WALL_SECONDS, child_memory_mib(child_count()))
+            with _calling:
+                child = _child(os.getpid())
+                self._raced[key] = child.call("race", limits=limits, sides=sides, target=target)
+            self._cache.put(key, "", msgspec.json.encode(self._raced[key]))
+        return self._raced[key]
+
     def _request(self, kernel: Kernel, stored: StoredTrace) -> dict[str, Any]:
         return {
             "function": kernel.workload,
             "target": kernel.target_text,
             "trace": stored.trace,
             "adapts": stored.adapts,
+            "is_run": stored.is_run,
             # The user's program may have registered its own.
             "intrinsics": {
                 name: [tvm.ir.save_json(each.desc), tvm.ir.save_json(each.impl)]
@@ -208,8 +227,9 @@ def _without_answer(failure: CallFailed, step: str | None, seconds: float) -> Ve
 @cache
 def _child(process: int) -> Child:
     """One serves every build of a process, since TVM takes seconds to import."""
-    # Two threads show a race. Without a toolkit's compiler, no step runs outside the child.
-    settings = {"TVM_NUM_THREADS": "2", "TVM_BIND_THREADS": "0", "TVM_COMPILE_FORCE_FALLBACK": "1"}
+    # Without a toolkit's compiler, no step runs outside the child.
+    settings = {"TVM_BIND_THREADS": "0", "TVM_COMPILE_FORCE_FALLBACK": "1"}
+    settings["TVM_NUM_THREADS"] = str(max(2, core_count()))
     child = Child(_PROGRAM, environment=clean_environment() | settings)
 
     @atexit.register

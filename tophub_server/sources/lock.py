@@ -13,7 +13,7 @@ from tophub_server.client.files import digest
 from tophub_server.client.lock_file import LockFile
 from tophub_server.compiler import traces
 from tophub_server.compiler.kernels import Kernel
-from tophub_server.compiler.plan import Offer, Plan, Source
+from tophub_server.compiler.plan import RECORDED, Offer, Plan, Source
 from tophub_server.compiler.rules.space import Config
 from tophub_server.compiler.suggestions import refit
 from tophub_server.core.findings import Finding
@@ -55,6 +55,9 @@ class Lock(Source):
     def is_tuned(self, kernel: Kernel) -> bool:
         return isinstance(self._held(kernel), str)
 
+    def is_pinned(self, kernel: Kernel) -> bool:
+        return self._held(kernel) is not ...
+
     def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
         if self._allows(kernel, offer):
             return None
@@ -89,7 +92,7 @@ class Lock(Source):
 
 
 def _entry(offer: Offer) -> object:
-    if offer.status in ("hit", "ported"):
+    if offer.status in (*RECORDED, "ported"):
         return digest(offer.trace)
     trace = offer.trace and json.dumps(offer.trace, separators=(",", ":"))
     return {"source": offer.source and offer.source.removeprefix(_PREFIX), "trace": trace}

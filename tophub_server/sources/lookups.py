@@ -163,6 +163,7 @@ def _query(kernel: Kernel) -> Result:
         "target": kernel.target_text,
         "workload": [META_SCHEDULE, kernel.hash],
         "described": kernel.described,
+        "function": kernel.function,
         "tvm_version": tvm.__version__,
         "skip_lines": [],
     }

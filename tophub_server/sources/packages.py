@@ -1,10 +1,11 @@
 """The records that were tuned for a kernel, and those of nearby shapes, from a server."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
+import tvm
 from tvm.s_tir.meta_schedule.database import MemoryDatabase
 
 from tophub_server.autotvm.port import gpu
@@ -12,9 +13,10 @@ from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.client import TopHubError
 from tophub_server.compiler import adaptation, traces
 from tophub_server.compiler.kernels import Kernel
-from tophub_server.compiler.plan import Offer, Source
+from tophub_server.compiler.plan import RECORDED, Offer, Source
+from tophub_server.compiler.rules.space import is_tuned_by_us
 from tophub_server.core.findings import Finding
-from tophub_server.core.records.keys import freeze
+from tophub_server.core.records.keys import freeze, is_tensor
 from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.devices import device_of, fit
 from tophub_server.formats import log, meta_schedule
@@ -25,7 +27,10 @@ from tophub_server.sources.lookups import Lookups, Result, place, version
 MAX_BAD_RECORDS = 16
 """How many records of one function are tried. Past this, the fault is hardly in single records."""
 
+_MOST_OFFERS = 3
+"""A function's records come the fastest first, so past these none will beat what they lost to."""
 _PROCESSOR_OPTIONS = ("mtriple", "mcpu", "mattr", "arch")
+_CHANGES_OF_A_KERNEL = {"stages", "accesses", "tvm_version"}
 _DEGRADING = ("refuted", "from_cache")
 _NOT_PASSED_ON = ("foreign_device", "no_package", "no_suggestion")
 """The first two are said elsewhere, and suggestions for a function are made here."""
@@ -44,6 +49,13 @@ class Packages(Source):
         self._last_query: dict[tuple[str, str], tuple[list[str], list[int]]] = {}
         self.given_up: dict[str, list[Finding]] = {}
         """By hash, the records that failed for functions which no plan has had since."""
+        self._near_misses: dict[int | None, Finding] = {}
+        self._found_lines: set[int] = set()
+
+    @property
+    def left_behind(self) -> list[Finding]:
+        """The records that no function has, although one is all but theirs."""
+        return [each for line, each in self._near_misses.items() if line not in self._found_lines]
 
     def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
         self.given_up.pop(kernel.hash, None)
@@ -59,7 +71,7 @@ class Packages(Source):
         return bool(self._own.best(kernel) or self.best(kernel))
 
     def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
-        if offer.status == "hit" and offer.schedule is None:
+        if offer.status in RECORDED and offer.schedule is None:
             return Finding(
                 "foreign_device", "info", f"nothing better was found than {offer.source}"
             )
@@ -109,13 +121,18 @@ class Packages(Source):
         versions = self._lookups.versions(kernel)
         later: list[str] = []
         skipped: list[int] = []
+        # An anchor's hash stands for many functions, so it is asked for alone.
+        anchor: Result = {"workload": [meta_schedule.META_SCHEDULE, stored_hash], "function": None}
+        asked, offers = {} if stored_hash == kernel.hash else anchor, 0
         for _ in range(MAX_BAD_RECORDS):
-            workload = [meta_schedule.META_SCHEDULE, stored_hash]
-            result = self._lookups.function(kernel, versions, workload=workload, skip_lines=skipped)
+            result = self._lookups.function(kernel, versions, skip_lines=skipped, **asked)
             if stored_hash == kernel.hash:
                 self._last_query[kernel.hash, kernel.target_text] = [*versions], skipped
             findings = _reasons(result)
+            if offers == _MOST_OFFERS:
+                return
             if result["record"] is None:
+                self._note_near_misses(kernel, findings)
                 if later:
                     versions, later, skipped = later, [], []
                     continue
@@ -124,7 +141,7 @@ class Packages(Source):
                 )
                 yield from findings or [Finding("no_record", "info", message)]
                 return
-            line = result["source"]["line"]
+            self._found_lines.add(line := result["source"]["line"])
             if not self._keeps_foreign and (offer := _offer(result, kernel)).fit == "foreign":
                 yield offer  # Without its schedule, so that it is checked only if no rule fits.
             try:
@@ -137,9 +154,18 @@ class Packages(Source):
             else:
                 yield from findings
                 yield from items
+                offers += any(isinstance(item, Offer) for item in items)
             # Lines count within a version, and another may be published meanwhile.
             versions, skipped = [version(result)], [*skipped, line]
             later += [source for source in result["searched"] if source not in versions]
+
+    def _note_near_misses(self, kernel: Kernel, findings: Sequence[Finding]) -> None:
+        for each in findings:
+            names = {field.name for field in each.fields}
+            is_resized = any(is_tensor(freeze(field.stored)) for field in each.fields)
+            if each.code == "near_miss" and names & _CHANGES_OF_A_KERNEL and not is_resized:
+                message = f"{kernel.name} leaves a record behind. {each.message}"
+                self._near_misses[each.line] = replace(each, code="left_behind", message=message)
 
     def _checked(self, result: Result, kernel: Kernel) -> list[Offer | Finding]:
         record = result["record"]
@@ -206,19 +232,31 @@ class Neighbours(Source):
                 continue
             yield from _findings(check, neighbour, source, self.lookups)
             if check.trace is not None:
-                yield Offer("suggested", source, check.schedule(kernel, stored)[0])
+                schedule, _ = check.schedule(kernel, stored)
+                yield Offer("suggested", source, schedule, is_proven=False)
 
 
 def _offer(result: Result, kernel: Kernel) -> Offer:
     """All that is known of a record before it is replayed."""
-    _, costs, tuned_for, _ = result["record"]["tuning_record"]
+    trace, costs, tuned_for, _ = result["record"]["tuning_record"]
     stored = parse_target(tuned_for if isinstance(tuned_for, str) else json.dumps(tuned_for))
+    suits, source = fit(stored, kernel.parsed_target), place(result)
+    if result["status"] == "migrated":
+        writer = result["record"]["tvm_version"]
+        source += ", migrated" + f" from TVM {writer} to {tvm.__version__}" * (
+            writer != tvm.__version__
+        )
+    is_alike = (
+        suits != "foreign" and device_of(stored).cores == device_of(kernel.parsed_target).cores
+    )
+    is_doubted = any(each["code"] == "implausible_cost" for each in result["findings"])
     return Offer(
-        "hit",
-        place(result),
+        result["status"],
+        source,
         costs=[cost for cost in costs if cost is not None],
-        fit=fit(stored, kernel.parsed_target),
+        fit=suits,
         device=device_of(stored).name,
+        is_proven=is_alike and is_tuned_by_us(trace) and not is_doubted,
     )
 
 
@@ -236,10 +274,15 @@ def _beats(trial: Offer, stored: Offer) -> bool:
 
 
 def _reasons(result: Result) -> list[Finding]:
-    """On a miss, that a record is for another shape or target is no fault of the build."""
+    """On a miss, that a record is for another shape or target is no fault of the build.
+
+    Nor is another hash, since the build brings the record over.
+    """
     findings = map(Finding.from_json, result["findings"])
     return [
-        each if result["record"] or each.code in _DEGRADING else replace(each, severity="info")
+        each
+        if (result["record"] and each.code != "signature_mismatch") or each.code in _DEGRADING
+        else replace(each, severity="info")
         for each in findings
         if each.code not in _NOT_PASSED_ON
     ]

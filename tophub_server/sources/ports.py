@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tophub_server.autotvm.port import porting
 from tophub_server.compiler.kernels import Kernel
@@ -52,9 +52,10 @@ class Ports(Source):
             for stored, reason in attempt.refusals:
                 yield Finding("not_portable", "info", f"{stored.place}: {reason}", stored.line)
             if port := attempt.source:
-                yield Offer(
-                    "ported", port.place, attempt.schedule, fit=port.fit, device=port.device
-                )
+                offer = Offer("ported", port.place, attempt.schedule, fit=port.fit)
+                # A GPU's rule is one config of the template whose tuning the record has won.
+                is_proven = "gpu" in kernel.target.keys and port.fit != "foreign"
+                yield replace(offer, device=port.device, is_proven=is_proven)
 
     def _find(self, kernel: Kernel, keys: Sequence[Key]) -> list[porting.Stored | None]:
         queries = [{"target": kernel.target_text, "workload": key} for key in keys]

@@ -36,7 +36,8 @@ def offer_of(trial: Any) -> Offer:
     module = trial.workload.mod
     schedule = tvm.s_tir.Schedule(module)
     trial.trace.apply_to_schedule(schedule, remove_postproc=False)
-    return Offer("hit", "this process's tuning", schedule, module, _seconds(trial), "own")
+    source = "this process's tuning"
+    return Offer("hit", source, schedule, module, _seconds(trial), "own", is_proven=False)
 
 
 class OwnTrials:

@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Select, and_, bindparam, func, select, union
 
 from tophub_server.core.records.index import Summary
 from tophub_server.store.database import Connection, Database
-from tophub_server.store.tables import entries, lines
+from tophub_server.store.tables import IS_FUNCTION, entries, lines
 from tophub_server.store.versions import Content
 
 PAGE = 2000
@@ -34,6 +34,7 @@ HELD = and_(
 SUMMARY_COLUMNS = [entries.c[name] for name in Summary.__struct_fields__]
 _LINES = select(entries.c.line, lines.c.text).join_from(entries, lines).where(HELD)
 _WITH_SIGNATURE = _LINES.where(entries.c.signature == bindparam("signature"))
+_WITH_HASH = _LINES.where(entries.c.key == bindparam("key"), IS_FUNCTION)
 
 
 def _neighbours() -> Iterator[Select[Any]]:
@@ -60,6 +61,11 @@ def parameters(content: Content, **more: object) -> dict[str, object]:
 def with_signature(connection: Connection, content: Content, signature: int) -> list[Line]:
     rows = connection.execute(_WITH_SIGNATURE, parameters(content, signature=signature))
     return _laid_over(content, map(Line._make, rows), _drafted(content, [signature]))
+
+
+def with_hash(connection: Connection, content: Content, key: int) -> list[Line]:
+    rows = connection.execute(_WITH_HASH, parameters(content, key=key))
+    return _laid_over(content, map(Line._make, rows), _drafted(content, [key]))
 
 
 def around(connection: Connection, content: Content, position: tuple[int, int]) -> list[Line]:

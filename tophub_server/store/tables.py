@@ -21,6 +21,7 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     false,
+    text,
 )
 
 FOREVER = 2**31 - 1
@@ -93,6 +94,8 @@ chains = Table(
     Column("stamp", Text, nullable=False),
 )
 
+IS_FUNCTION = text("template = 'meta_schedule'")
+
 entries = Table(
     "entries",
     metadata,
@@ -115,6 +118,8 @@ entries = Table(
     Index(None, "chain_id", "signature"),
     Index(None, "chain_id", "near_a"),
     Index(None, "chain_id", "near_b"),
+    # A function is also asked for by its hash alone.
+    Index(None, "chain_id", "key", sqlite_where=IS_FUNCTION, postgresql_where=IS_FUNCTION),
 )
 
 versions = Table(

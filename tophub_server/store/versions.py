@@ -35,9 +35,9 @@ class Overlay:
     def __init__(self, records: Mapping[int, Staged]) -> None:
         self.records = dict(sorted(records.items()))
         self.lines_of: dict[int, list[int]] = {}
-        """The draft's lines, by signature and by the first sort key."""
+        """The draft's lines, by signature, by key and by the first sort key."""
         for line, staged in self.records.items():
-            for key in {staged.summary.signature, staged.position[0]}:
+            for key in {staged.summary.signature, staged.summary.key, staged.position[0]}:
                 self.lines_of.setdefault(key, []).append(line)
 
 

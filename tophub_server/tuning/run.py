@@ -1,8 +1,10 @@
 """A tuning run: measure each kernel once, search where time is at stake, check, and publish."""
 
+import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from importlib import metadata
 from typing import Any
 
 from tophub_server.client import Client, ServerError
@@ -11,7 +13,7 @@ from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.tuned import Skipped, Tuned
 from tophub_server.execution.protocol import CallFailed
-from tophub_server.formats.meta_schedule import META_SCHEDULE
+from tophub_server.formats.meta_schedule import META_SCHEDULE, writer_of
 from tophub_server.tuning.incumbents import incumbent, own_source
 from tophub_server.tuning.misses import Claims
 from tophub_server.tuning.placements import NotHere, Placement, placement_for
@@ -136,7 +138,11 @@ def _obstacle(kernel: KernelToTune, options: TuningOptions) -> str | None:
         return "an Ansor key names its computation, but does not hold it"
     if options.engine == "legacy":
         return "it is a MetaSchedule function, for --engine current"
-    return None if kernel.function else "its function is not known; build with a token to send it"
+    if not kernel.function:
+        return "its function is not known; build with a token to send it"
+    # TVM's loader can crash on the module of another release.
+    writer, here = writer_of(json.loads(kernel.function)[1]), metadata.version("apache-tvm")
+    return None if writer == here else f"its function is of TVM {writer}, and this is {here}"
 
 
 def _seconds_to_check(searches: Sequence[KernelSearch]) -> float:

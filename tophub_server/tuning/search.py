@@ -62,6 +62,7 @@ class KernelSearch:
         self._right: set[str] = set()
         self._incumbent = ""
         self._stored_cost: float | None = None
+        self._is_proven = True
         self._last_error = self._incumbent_error = ""
         self._trials_without_gain = 0.0
 
@@ -95,6 +96,7 @@ class KernelSearch:
         """Time the incumbent, the tuner's guesses and the best of earlier runs."""
         starts = self._tools.pool.ask("starts", kernel=self._spec, incumbent=incumbent.schedule)
         self._incumbent, self._stored_cost = starts[0], incumbent.cost
+        self._is_proven = incumbent.is_proven
         self._costs = self._tools.trial_log.earlier(self.kernel)
         self._earlier_trials = len(self._costs)
         self._trials_without_gain = len(self._costs) / 2
@@ -191,7 +193,7 @@ class KernelSearch:
         note = "" if has_incumbent else f"the incumbent failed: {self._incumbent_error}"
         if stored_cost is not None and not (kept or stands):
             note = f"its stored cost of {stored_cost:.3g} s could not be reproduced"
-        stored = kept or not stands
+        stored = kept or not (stands and self._is_proven)
         result = replace(
             self.failure(note), before_s=before, after_s=after, kept=kept, stored=stored
         )

@@ -72,6 +72,8 @@ class Incumbent:
     """A trace, or AutoTVM's knobs; None if it gets the default."""
     cost: float | None = None
     """The stored cost, if it is in the run's own package and was measured on this device."""
+    is_proven: bool = True
+    """False for a record that builds would have to time against the rule."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
-from tophub_server.compiler.analysis.product import tensor_of
+from tophub_server.compiler.analysis.blocks import tensor_of
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.core.targets.launches import Extents, Launch
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from tophub_server.autotvm.cpu import knobs
 from tophub_server.autotvm.port import fusion
-from tophub_server.compiler.analysis.accesses import Operand
 from tophub_server.compiler.analysis.blocks import Block
-from tophub_server.compiler.analysis.convolution import Recognised
+from tophub_server.core.functions.accesses import Operand
+from tophub_server.core.functions.convolution import Recognised
 from tophub_server.core.records import Config
 
 
@@ -99,17 +99,20 @@ def _tile(schedule: Any, found: Recognised, tile: _Tile) -> _Loops:
     return _Loops(block, write_back, outer, reductions, inner)
 
 
-def _copy(schedule: Any, block: Any, operand: Operand) -> Any:
+def _copy(schedule: Any, block: Any, operand: Operand, factor: int) -> Any:
     """One block that does the work of all an operand's stages."""
-    read = Block.of(schedule, block).read_index(operand.load.source)
+    product = Block.of(schedule, block)
+    if product.operands is None:
+        raise fusion.NotPortable("the convolution reads one tensor as its data and its kernel")
+    read = product.read_index(product.operands[factor].source)
     copy = schedule.cache_read(block, read, "global")
-    for stage in reversed(operand.stages):
-        schedule.compute_inline(schedule.get_sblock(str(stage.block.name_hint)))
+    for each in reversed(operand.copies):
+        schedule.compute_inline(schedule.get_sblock(each.stage.name))
     return copy
 
 
 def _pack_data(schedule: Any, block: Any, data: Operand, size: int) -> None:
-    copy = _copy(schedule, block, data)
+    copy = _copy(schedule, block, data, 0)
     batch, channels, height, width = schedule.get_loops(copy)
     chunks, channel = schedule.split(channels, [None, size])
     if size > 1:
@@ -121,7 +124,7 @@ def _pack_data(schedule: Any, block: Any, data: Operand, size: int) -> None:
 
 
 def _pack_kernel(schedule: Any, block: Any, found: Recognised, lanes: int) -> None:
-    copy = _copy(schedule, block, found.kernel)
+    copy = _copy(schedule, block, found.kernel, 1)
     filters, *rest = schedule.get_loops(copy)
     chunks, lane = schedule.split(filters, [None, lanes])
     schedule.transform_layout(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tophub_server.compiler.analysis.blocks import Block
-from tophub_server.compiler.analysis.convolution import Recognised
+from tophub_server.core.functions.convolution import Recognised
 
 
 class NotPortable(Exception):
@@ -25,8 +25,8 @@ def flatten(schedule: Any, found: Recognised) -> tuple[Any, Any | None]:
     if len(outputs) != 1:
         raise NotPortable("the fused function has more than one output")
     output = Block.of(schedule, outputs[0]).name
-    stages = (*found.data.stages, *found.kernel.stages)
-    kept = {found.block, output, *(str(stage.block.name_hint) for stage in stages)}
+    copies = (*found.data.copies, *found.kernel.copies)
+    kept = {found.block, output, *(copy.stage.name for copy in copies)}
     for child in schedule.get_child_blocks(root):
         if Block.of(schedule, child).name not in kept:
             schedule.compute_inline(child)

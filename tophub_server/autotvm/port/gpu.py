@@ -6,7 +6,7 @@ from typing import Any
 
 from tophub_server.autotvm.cuda import program
 from tophub_server.autotvm.port import fusion
-from tophub_server.compiler.analysis.convolution import Recognised
+from tophub_server.core.functions.convolution import Recognised
 from tophub_server.core.records import Config
 
 

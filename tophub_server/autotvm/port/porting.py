@@ -6,7 +6,7 @@ from typing import Any
 
 from tophub_server.autotvm.port import templates
 from tophub_server.autotvm.port.fusion import NotPortable
-from tophub_server.compiler.analysis.convolution import Recognised
+from tophub_server.core.functions.convolution import Recognised
 from tophub_server.core.records import Config, Record
 from tophub_server.core.records.keys import Key
 from tophub_server.core.targets import Target, parse_target

@@ -11,8 +11,8 @@ from tophub_server.autotvm.convolution import padded_size
 from tophub_server.autotvm.cuda import depthwise, direct, transposed
 from tophub_server.autotvm.port import cpu, gpu
 from tophub_server.autotvm.port.fusion import NotPortable
-from tophub_server.compiler.analysis.convolution import Recognised, spellings
 from tophub_server.compiler.traces import TVM_ERRORS, cause
+from tophub_server.core.functions.convolution import Recognised, spellings
 from tophub_server.core.operators.conv import Convolution
 from tophub_server.core.records import Config, UnusableConfig
 from tophub_server.core.records.keys import Key

@@ -1,3 +1,4 @@
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +10,26 @@ from tophub_server.cli import remote
 from tophub_server.cli.findings import counted, print_grouped
 from tophub_server.cli.options import Json, Templates
 from tophub_server.cli.output import ANSWER_IS_NO, errors_name, print_json, say, write_whole
-from tophub_server.cli.sources import FileSource, open_source
+from tophub_server.cli.sources import FileSource, StoredSource, open_source
 from tophub_server.core import audit as auditing
 from tophub_server.core.advice import next_steps
 from tophub_server.core.audit import CAUSES, Audited, BuildLog, summary
 from tophub_server.core.errors import BadInput
+from tophub_server.core.findings import Finding
 from tophub_server.core.records import DEFAULT_FORMAT
+from tophub_server.core.records.traits import traits_of
+from tophub_server.core.registry import BUILTIN, Release
+from tophub_server.core.registry.releases import parse_any_release
 from tophub_server.formats import build_log, text
 from tophub_server.formats.junit import encode
+from tophub_server.formats.meta_schedule import OTHER_RELEASE
+from tophub_server.service.checks import lint
 from tophub_server.service.templates import load_registry
+
+_BRING_OVER = {
+    is_file: f"Bring the records over with `tophub {command} {{}} --model MODEL -o migrated`."
+    for is_file, command in ((True, "migrate"), (False, "pull"))
+}
 
 
 def audit(
@@ -29,6 +41,10 @@ def audit(
     allow: Annotated[
         list[str] | None,
         typer.Option(metavar="CAUSE", help="Do not fail on fallbacks of this cause; repeatable."),
+    ] = None,
+    for_tvm: Annotated[
+        str | None,
+        typer.Option(metavar="X.Y", help="The TVM of a MetaSchedule build.  [default: 0.27]"),
     ] = None,
     templates: Templates = None,
     as_json: Json = False,
@@ -48,14 +64,18 @@ def audit(
     holds = DEFAULT_FORMAT if is_file else remote.client().version(against)["format"]
     steps = next_steps(audited, against, is_file=is_file, holds=holds, registry=registry)
     searched = auditing.searched(log, audited, against)
+    unfound = _unfound(log, source, parse_any_release(for_tvm) if for_tvm else None)
+    if unfound:
+        steps.insert(0, _BRING_OVER[is_file].format(shlex.quote(against)))
     if junit:
         write_whole(junit, [encode(log, audited, allowed)])
     if as_json:
-        results, findings = ([each.to_json() for each in some] for some in (audited, log.findings))
+        results = [each.to_json() for each in audited]
+        findings = [each.to_json() for each in (*log.findings, *unfound)]
         document = {"results": results, "findings": findings, "summary": summary(audited)}
         print_json(document | {"next": steps, "searched": searched})
     else:
-        _show(log, audited, steps)
+        _show(log, audited, steps, unfound)
         say(searched["text"])
     if log.findings or any(item.fails(allowed) for item in audited):
         raise typer.Exit(ANSWER_IS_NO)
@@ -67,7 +87,21 @@ def _read(path: Path) -> BuildLog:
         return build_log.parse_lines(line.decode(errors="replace") for line in text.lines(chunks))
 
 
-def _show(log: BuildLog, audited: Sequence[Audited], steps: Sequence[str]) -> None:
+def _unfound(
+    log: BuildLog, source: FileSource | StoredSource, asked: Release | None
+) -> list[Finding]:
+    """A build names a function without its hash, so all that can be told is by the release."""
+    if not any(traits_of(fallback.key[0]).is_program for fallback in log.fallbacks):
+        return []
+    stored = source.log()
+    if not traits_of(stored.format).is_program:
+        return []
+    return [each for each in lint(stored.records, BUILTIN, asked) if each.code == OTHER_RELEASE]
+
+
+def _show(
+    log: BuildLog, audited: Sequence[Audited], steps: Sequence[str], unfound: Sequence[Finding]
+) -> None:
     for item in audited:
         fallback = item.fallback
         say(f"line {fallback.line}: {item.cause.title}")
@@ -77,7 +111,7 @@ def _show(log: BuildLog, audited: Sequence[Audited], steps: Sequence[str]) -> No
         for detail in item.details:
             say(f"  {detail}")
         say()
-    print_grouped(log.findings)
+    print_grouped([*log.findings, *unfound])
     if audited:
         say(f"{counted(len(audited), 'fallback')}:")
         for name, count in summary(audited).items():

@@ -10,17 +10,18 @@ from tophub_server.cli.output import ANSWER_IS_NO, errors_name, print_json, say
 from tophub_server.cli.sources import FileSource, open_source
 from tophub_server.collection import collect_rarely
 from tophub_server.core.findings import Finding, has_error
-from tophub_server.core.registry import Registry, Release, parse_release
+from tophub_server.core.registry import Registry, Release
+from tophub_server.core.registry.releases import parse_any_release
 from tophub_server.formats import LogFormat, loading, log, text
-from tophub_server.service.packages.log_findings import lint_log, lint_version
+from tophub_server.service.packages.log_findings import Linted, lint_log, lint_version
 from tophub_server.service.templates import load_registry
 
 
 def lint(
-    source: Source, for_tvm: ForTvm = "0.19", templates: Templates = None, as_json: Json = False
+    source: Source, for_tvm: ForTvm = None, templates: Templates = None, as_json: Json = False
 ) -> None:
-    release, registry = parse_release(for_tvm), load_registry(templates)
-    count, findings = lint_source(source, registry, release)
+    asked = None if for_tvm is None else parse_any_release(for_tvm)
+    count, findings, release = lint_source(source, load_registry(templates), asked)
     if as_json:
         print_json({"findings": [finding.to_json() for finding in findings]})
     else:
@@ -30,22 +31,23 @@ def lint(
         raise typer.Exit(ANSWER_IS_NO)
 
 
-def lint_source(name: str, registry: Registry, release: Release) -> tuple[int, list[Finding]]:
-    """Gives a source's number of records, and its findings in line order."""
+def lint_source(name: str, registry: Registry, release: Release | None) -> Linted:
+    """The findings are in line order."""
     collect_rarely()
     source = open_source(name, registry)
     withdrawn = source.withdrawn()
     with errors_name(name):
         if isinstance(source, FileSource):
-            obstacles = partial(_obstacles, name, release)
-            count, found = lint_log(log.source_chunks(Path(name)), registry, release, obstacles)
+            obstacles = partial(_obstacles, name)
+            linted = lint_log(log.source_chunks(Path(name)), registry, release, obstacles)
         else:
             download = [remote.client().download(name)]
-            count, found = lint_version(name, lambda: download, registry, release)
-    return count, sorted([*withdrawn, *found], key=lambda finding: finding.line or 0)
+            linted = lint_version(name, lambda: download, registry, release)
+    findings = sorted([*withdrawn, *linted.findings], key=lambda finding: finding.line or 0)
+    return linted._replace(findings=findings)
 
 
-def _obstacles(name: str, release: Release, log_format: LogFormat) -> list[Finding]:
+def _obstacles(name: str, log_format: LogFormat, release: Release) -> list[Finding]:
     """What stops TVM from loading the file as it is saved."""
     traits = log_format.traits
     found = []

@@ -6,12 +6,12 @@ from typing import Any
 import tvm
 
 from tophub_server.compiler import traces
-from tophub_server.compiler.analysis import descriptions
 from tophub_server.compiler.analysis.blocks import Block, inline_cheap, is_plain
-from tophub_server.compiler.analysis.convolution import Recognised, convolution_of
 from tophub_server.compiler.analysis.nest import Nest, nest_of
-from tophub_server.compiler.analysis.product import Product, product_of
-from tophub_server.core.records.keys import Key
+from tophub_server.core.functions.convolution import Recognised, convolution_of
+from tophub_server.core.functions.graphs import function_in
+from tophub_server.core.functions.outlines import Outline, outline_of
+from tophub_server.core.functions.tree import Function, Unreadable
 
 
 class Analysis:
@@ -36,16 +36,17 @@ class Analysis:
         return None if self.blocks is None else nest_of(self.blocks)
 
     @cached_property
-    def product(self) -> Product | None:
-        return product_of(self._module["main"])
+    def function(self) -> Function | None:
+        """As a server reads it from a stored workload."""
+        try:
+            return function_in(tvm.ir.save_json(self._module))
+        except Unreadable:
+            return None
 
     @cached_property
     def convolution(self) -> Recognised | None:
-        return convolution_of(self.product) if self.product else None
+        return convolution_of(self.function) if self.function else None
 
     @cached_property
-    def described(self) -> Key | None:
-        """A key of the template `FAMILY.meta_schedule`, if it is an operator of a known family."""
-        if self.convolution:
-            return descriptions.of_convolution(self.convolution)
-        return descriptions.of_matrix_product(self.product) if self.product else None
+    def outline(self) -> Outline | None:
+        return outline_of(self.function) if self.function else None

@@ -11,8 +11,8 @@ import tvm
 import tvm_ffi
 
 from tophub_server.compiler import traces
-from tophub_server.compiler.analysis.accesses import is_choice
 from tophub_server.core.integers import divisors
+from tophub_server.core.operators.signatures import Tensor
 
 _REUSE_WORTH_A_BUFFER = 2
 _MOST_COPIES = 100
@@ -139,6 +139,14 @@ def find(root: Any, kinds: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kinds, found.append))
     return found
+
+
+def is_choice(value: Any) -> bool:
+    return isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "").endswith("if_then_else")
+
+
+def tensor_of(buffer: Any) -> Tensor:
+    return Tensor(tuple(map(int, buffer.shape)), str(buffer.dtype))
 
 
 def is_guarded(statement: Any) -> bool:

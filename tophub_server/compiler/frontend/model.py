@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+from tvm import relax
 
 from tophub_server.compiler.passes.signature import NamedTensor, inputs_of, outputs_of
 from tophub_server.core.errors import BadInput
@@ -60,6 +61,10 @@ class Model(ABC):
     def drop_module(self) -> None:
         """Free its weights, once it is built. Its signature and its parts can still be had."""
         self.inputs, self.outputs, self.module = self.inputs, self.outputs, None
+
+    def as_tvm_imports(self) -> Iterator[Any]:
+        """The modules that a user of TVM alone may have made of the file, the likeliest first."""
+        yield from (self.module, relax.transform.DecomposeOpsForInference()(self.module))
 
     @abstractmethod
     def reference(self) -> Reference: ...

@@ -13,10 +13,10 @@ from tophub_server.autotvm.port import gpu, templates
 from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.compiler import traces
 from tophub_server.compiler.analysis import blocks
-from tophub_server.compiler.analysis.convolution import Recognised
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.rules.space import Config, Knob, Space, Unfit
 from tophub_server.core import records
+from tophub_server.core.functions.convolution import Recognised
 from tophub_server.core.integers import divisors
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.registry import BUILTIN

@@ -11,6 +11,7 @@ import tvm
 from tophub_server.compiler import traces
 
 _CONFIG_ANNOTATION = "tophub.config"
+_TUNED_ANNOTATION = "tophub.tuned"
 
 Knob = int | str
 
@@ -112,3 +113,14 @@ def config_of(trace: Any) -> Config | None:
             except (ValueError, TypeError, LookupError):
                 return None
     return None
+
+
+def is_tuned_by_us(trace: Any) -> bool:
+    """Whether a stored trace is from `tophub tune`, whose winner has beaten the rule or is it."""
+    marks = [_CONFIG_ANNOTATION], [_TUNED_ANNOTATION]
+    return any(kind == "Annotate" and list(keys) in marks for kind, _, keys, _ in trace[0])
+
+
+def mark_as_tuned(schedule: Any) -> None:
+    if not is_tuned_by_us(traces.to_json(schedule.trace)):
+        schedule.annotate(schedule.get_sblock("root"), _TUNED_ANNOTATION, 1)

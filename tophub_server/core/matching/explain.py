@@ -31,15 +31,15 @@ class Surroundings:
         self._reaches = cache(lambda text: query.reaches(parse_target(text)))
         place = position(query.key, query.signature, query.described, registry)
         self._same = [
-            Located(layer, entry)
-            for layer in layers
-            for entry in layer.index.with_signature(query.signature)
+            Located(layer, entry) for layer in layers for entry in query.stored_in(layer.index)
         ]
         self._others = [
             Located(layer, entry)
             for layer in layers
             for entry in layer.index.around(query.signature, place)
-            if not entry.record.failed and entry.signature != query.signature
+            if not entry.record.failed
+            and entry.signature != query.signature
+            and entry.record.key != query.key
         ]
         self._asked = registry.signature(query.described) if query.described else query.signature
         self._distances = near.Distances(self._asked)
@@ -47,7 +47,8 @@ class Surroundings:
 
     def findings(self) -> list[Finding]:
         """Explains the miss, with the likeliest cause first."""
-        nearby = self._other_hashes() or [*self._siblings(), *self._near_misses()]
+        nearby = self._other_functions() or self._other_hashes()
+        nearby = nearby or [*self._siblings(), *self._near_misses()]
         return [*self._about_this_operator(), *nearby]
 
     def nearest(self, count: int) -> list[Located]:
@@ -134,11 +135,26 @@ class Surroundings:
                 (FieldDifference("model", first.entry.target.model, asked.model),),
             )
 
+    def _other_functions(self) -> list[Finding]:
+        """The same operator, fused differently or computed by other steps."""
+        query = self._query
+        twins = [
+            (hashed.function_differences(function, query.function), found)
+            for found in self._others
+            if (function := found.entry.record.function) and query.function
+            if found.entry.record.described_key == query.described and self._reachable(found)
+        ]
+        if not twins:
+            return []
+        fields, found = min(twins, key=lambda twin: (len(twin[0]), self._preference(twin[1])))
+        return [self._other_operator(found, fields, "function")]
+
     def _other_hashes(self) -> list[Finding]:
         query = self._query
         if not is_hashed(query.key):
             return []
         records = [found.entry.record for found in self._others if self._reachable(found)]
+        records = [record for record in records if not (record.function and query.function)]
         return hashed.explain(query.key, query.described, records, query.tvm_version)
 
     def _is_sibling(self, signature: Signature) -> bool:
@@ -176,20 +192,29 @@ class Surroundings:
         fields = near.differences(signature, self._asked)[:_MOST_FIELDS]
         if not self._reachable(found):
             fields += (FieldDifference("target", found.entry.target.text, self._query.target.text),)
-        advice = "It is another operator, so this one needs tuning."
-        if near.extends(signature, self._asked):
-            advice = (
-                "An argument at the end of the key is probably a signature change; declare the "
-                "template's revisions to have such keys repaired."
-            )
-        return Finding(
-            "near_miss",
-            "warning",
-            f"The nearest stored operator, {found.place}, differs in "
-            f"{'; '.join(map(str, fields))}. {advice}",
-            found.entry.record.line,
-            fields,
+        if not near.extends(signature, self._asked):
+            return self._other_operator(found, fields, "operator")
+        advice = (
+            "An argument at the end of the key is probably a signature change; declare the "
+            "template's revisions to have such keys repaired."
         )
+        return _nearest(found, fields, advice)
+
+    def _other_operator(
+        self, found: Located, fields: tuple[FieldDifference, ...], noun: str
+    ) -> Finding:
+        record, asked = found.entry.record, self._query
+        if record.function and asked.function:
+            fields += hashed.hash_differences(record, asked.key, asked.tvm_version)[1:]
+        return _nearest(found, fields, f"It is another {noun}, so this one needs tuning.")
+
+
+def _nearest(found: Located, fields: tuple[FieldDifference, ...], advice: str) -> Finding:
+    message = (
+        f"The nearest stored operator, {found.place}, differs in "
+        f"{'; '.join(map(str, fields))}. {advice}"
+    )
+    return Finding("near_miss", "warning", message, found.entry.record.line, fields)
 
 
 def failed_trials(place: str, trials: Sequence[Record] = ()) -> Finding:

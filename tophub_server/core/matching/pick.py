@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from tophub_server.core.findings import FieldDifference, Finding
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Record
-from tophub_server.core.records.hashed import compared
+from tophub_server.core.records.hashed import compared, hash_differences
 from tophub_server.core.records.index import Entry, Index
 from tophub_server.core.records.keys import Key
 from tophub_server.core.records.traits import traits_of
@@ -40,6 +40,15 @@ class Query:
     prefer: Prefer = "tvm"
     skip_schedules: tuple[int, ...] = ()
     """The schedules to skip, which unlike lines stay the same in later versions."""
+    function: Key | None = None
+    """The outline of the function that a hash stands for."""
+
+    def stored_in(self, index: Index) -> Sequence[Entry]:
+        """The operator's records. Those of a function are found by its signature, or its hash."""
+        found = index.with_signature(self.signature)
+        if not traits_of(self.key[0]).is_program:
+            return found
+        return [*found, *(e for e in index.with_hash(self.key) if e.signature != self.signature)]
 
     @property
     def is_by_device(self) -> bool:
@@ -147,7 +156,7 @@ def _in_order_of_preference(
     groups: dict[tuple[Any, ...], tuple[Layer, list[Entry]]] = {}
     is_by_device = query.is_by_device
     for depth, layer in enumerate(layers):
-        for entry in layer.index.with_signature(query.signature):
+        for entry in query.stored_in(layer.index):
             record, target = entry.record, entry.target
             if record.failed or record.line in query.skip_lines:
                 continue
@@ -180,11 +189,25 @@ def _answer(
     record, target = found.entry.record, found.entry.target
     status: Status = "hit" if _spelled_as_asked(record, query) else "migrated"
     if status == "migrated":
-        findings.append(_mismatch(query, found, registry))
+        is_function = record.traits.is_program
+        findings.append(
+            _rehashed(query, found) if is_function else _mismatch(query, found, registry)
+        )
         record = replace(record, key=query.key, legacy_key=None)
     if not record.traits.hashed and target.retired:
         record = replace(record, target=target.loadable())
     return Answer(status, match, found, record, tuple(findings), query.fit(found.entry))
+
+
+def _rehashed(query: Query, found: Located) -> Finding:
+    record = found.entry.record
+    fields = hash_differences(record, query.key, query.tvm_version)
+    message = (
+        f"TVM {query.tvm_version or 'itself'} would miss: {found.place} holds this function under "
+        f"another hash, from TVM {record.tvm_version or 'of an unknown version'}. Its trace is "
+        "brought over; `tophub migrate` repairs a whole database."
+    )
+    return Finding("signature_mismatch", "warning", message, record.line, fields)
 
 
 def _mismatch(query: Query, found: Located, registry: Registry) -> Finding:

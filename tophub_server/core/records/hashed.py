@@ -1,7 +1,8 @@
 """Workloads that are known by a hash: Ansor's and MetaSchedule's.
 
-A hash says nothing about why it differs, and TVM changes its hashes between releases. What can be
-compared is the shapes: in Ansor's key, and in the description beside a MetaSchedule key.
+A hash says nothing about why it differs, and TVM changes its hashes between releases. Without a
+function's signature, what can be compared is the shapes: in Ansor's key, and in the description
+beside a MetaSchedule key.
 """
 
 import re
@@ -58,12 +59,26 @@ def explain(
     if not twins:
         return []
     twin = min(twins, key=lambda record: record.cost)
-    fields = [FieldDifference("hash", _name(twin.key), _name(asked_key))]
-    if asked_tvm and twin.tvm_version and asked_tvm != twin.tvm_version:
-        fields.append(FieldDifference("tvm_version", twin.tvm_version, asked_tvm))
+    fields = hash_differences(twin, asked_key, asked_tvm)
     message = _other_hash_message(asked_key, twin, asked_tvm)
-    near_miss = Finding("near_miss", "warning", message, twin.line, tuple(fields))
+    near_miss = Finding("near_miss", "warning", message, twin.line, fields)
     return [near_miss, *renamed_instructions(twin, asked_tvm)]
+
+
+def hash_differences(
+    stored: Record, asked_key: Key, asked_tvm: str | None
+) -> tuple[FieldDifference, ...]:
+    fields = [FieldDifference("hash", _name(stored.key), _name(asked_key))]
+    if asked_tvm and stored.tvm_version and asked_tvm != stored.tvm_version:
+        fields.append(FieldDifference("tvm_version", stored.tvm_version, asked_tvm))
+    return tuple(fields)
+
+
+def function_differences(stored: Key, asked: Key) -> tuple[FieldDifference, ...]:
+    """How the outlines of two functions differ."""
+    pairs = zip(("operands", "stages"), stored[2:], asked[2:], strict=False)
+    named = tuple(FieldDifference(name, old, new) for name, old, new in pairs if old != new)
+    return named or (FieldDifference("accesses", stored[1], asked[1]),)
 
 
 def renamed_instructions(record: Record, asked_tvm: str | None = None) -> list[Finding]:

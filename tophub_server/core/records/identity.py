@@ -2,7 +2,7 @@
 
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Config, Record
-from tophub_server.core.records.keys import fingerprint
+from tophub_server.core.records.keys import Key, fingerprint
 from tophub_server.core.targets import Target
 from tophub_server.core.targets.devices import device_of
 
@@ -19,7 +19,11 @@ def signature_hash(signature: Signature) -> int:
 
 def key_hash(record: Record) -> int:
     """Hashes the key as it is spelled. Format 0.1 is another spelling, even of the same key."""
-    return fingerprint(record.key, int(record.legacy_key is not None))
+    return spelling_hash(record.key, record.legacy_key is not None)
+
+
+def spelling_hash(key: Key, is_legacy: bool = False) -> int:
+    return fingerprint(key, int(is_legacy))
 
 
 def config_hash(config: Config) -> int:

@@ -16,7 +16,7 @@ from tophub_server.core.records.position import sort_keys
 from tophub_server.core.registry import Registry
 from tophub_server.core.targets import Target, parse_target
 
-DERIVATION = "2"
+DERIVATION = "3"
 """Change this with whatever feeds `Summary`, a schedule or `position`: stores rebuild them."""
 
 
@@ -31,7 +31,7 @@ class Entry:
 
     @classmethod
     def of(cls, record: Record, registry: Registry) -> "Entry":
-        return cls(record, registry.signature(record.key), parse_target(record.target))
+        return cls(record, registry.signature(record.meaning), parse_target(record.target))
 
     @property
     def cost(self) -> float:
@@ -99,7 +99,7 @@ class Staged(NamedTuple):
     def of(cls, record: Record, registry: Registry, signature: Signature | None = None) -> "Staged":
         """Derives all from a record. A caller that has the key's `signature` gives it."""
         entry = Entry(
-            record, signature or registry.signature(record.key), parse_target(record.target)
+            record, signature or registry.signature(record.meaning), parse_target(record.target)
         )
         place = position(record.key, entry.signature, record.described_key, registry)
         return cls(record.text, Summary.of(entry), place)
@@ -117,6 +117,9 @@ class Index(Protocol):
     def with_signature(self, signature: Signature) -> Sequence[Entry]:
         """Every record of this operator, in line order."""
 
+    def with_hash(self, key: Key) -> Sequence[Entry]:
+        """Every record of a function that is stored under this key, whatever its signature."""
+
     def around(self, signature: Signature, position: tuple[int, int]) -> Sequence[Entry]:
         """Records among which the nearest to this operator are."""
 
@@ -126,14 +129,17 @@ class MemoryIndex:
         self._by_signature: dict[Signature, list[Entry]] = defaultdict(list)
         self._by_template: dict[str, list[Entry]] = defaultdict(list)
         self._by_position: dict[int, list[Entry]] = defaultdict(list)
+        self._by_hash: dict[Key, list[Entry]] = defaultdict(list)
         self.signatures: dict[Key, Signature] = {}
         self.entries: list[Entry] = []
         for record in records:
-            if (signature := self.signatures.get(record.key)) is None:
-                signature = self.signatures[record.key] = registry.signature(record.key)
+            if (signature := self.signatures.get(meaning := record.meaning)) is None:
+                signature = self.signatures[meaning] = registry.signature(meaning)
             self.entries.append(entry := Entry(record, signature, parse_target(record.target)))
             self._by_signature[entry.signature].append(entry)
             self._by_template[entry.signature.template].append(entry)
+            if record.traits.is_program:
+                self._by_hash[record.key].append(entry)
         for signature, entries in self._by_signature.items():
             record = entries[0].record
             place, _ = position(record.key, signature, record.described_key, registry)
@@ -141,6 +147,9 @@ class MemoryIndex:
 
     def with_signature(self, signature: Signature) -> Sequence[Entry]:
         return self._by_signature.get(signature, ())
+
+    def with_hash(self, key: Key) -> Sequence[Entry]:
+        return self._by_hash.get(key, ())
 
     def around(self, signature: Signature, position: tuple[int, int]) -> Sequence[Entry]:
         template = signature.template

@@ -79,16 +79,23 @@ class Record:
     legacy_key: Key | None = None
     """The workload that TVM up to 0.6 matches on; set for format 0.1 lines alone."""
     described_key: Key | None = None
-    """For a workload known by a hash, the convolution that its writer recognised in it."""
+    """For a workload known by a hash, the operator that it computes, or else its arguments."""
     kwargs: bytes = field(default=b"{}", compare=False, repr=False)
     """The task's keyword arguments as JSON. TVM writes them and never matches on them."""
     line: int = field(default=0, compare=False)
     text: bytes = field(default=b"", compare=False, repr=False)
     """The line that this record was read from and is stored as; empty for a derived record."""
+    function: Key | None = None
+    """For a workload known by a hash, the outline of its function, if that could be read."""
 
     @property
     def template(self) -> str:
         return str(self.key[0])
+
+    @property
+    def meaning(self) -> Key:
+        """The key that its signature is read from."""
+        return meaning_of(self.key, self.function)
 
     @property
     def traits(self) -> Traits:
@@ -107,6 +114,11 @@ class Record:
     def digest(self) -> bytes:
         """The hash that identifies the stored line in every version that holds it."""
         return line_digest(self.text)
+
+
+def meaning_of(key: Key, function: Key | None) -> Key:
+    """A function's digest stands in for its hash, which is only how one release spells it."""
+    return (key[0], *function[:2]) if function else key
 
 
 def mean_cost(costs: tuple[float, ...]) -> float:

@@ -27,6 +27,8 @@ class Traits:
     """Python that tunes `mod` with `params` for `target`, in `trials` trials, into `tuned.log`."""
     context: str = ""
     """The call that applies a log to a build. Without one, `tuning` is plain advice."""
+    release: tuple[int, int] = (0, 19)
+    """The TVM release for which a log is judged, unless another is named."""
     renamed_instructions: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each old name of a trace's instruction: the new name, and the release that brought it."""
 

@@ -1,4 +1,4 @@
-"""TVM releases that have AutoTVM."""
+"""TVM's releases, and those of them that have AutoTVM."""
 
 import re
 from typing import NamedTuple
@@ -28,12 +28,19 @@ DEFAULT_RELEASE = RELEASES[-1]
 _VERSION = re.compile(r"v?(\d{1,3})\.(\d{1,3})(?:\.(?:\d+|dev\d*)[\w.+-]*)?", re.ASCII)
 
 
-def parse_release(text: str) -> Release:
+def parse_any_release(text: str) -> Release:
     """Read `0.19`, or a version as TVM prints it: `0.19.0`, `0.8.dev0`."""
     match = _VERSION.fullmatch(text.strip())
     if match is None:
         raise BadInput(f"{text[:40]!r} is not a TVM release; write it like {DEFAULT_RELEASE}")
-    release = Release(int(match[1]), int(match[2]))
+    return Release(int(match[1]), int(match[2]))
+
+
+def parse_release(text: str) -> Release:
+    return with_autotvm(parse_any_release(text))
+
+
+def with_autotvm(release: Release) -> Release:
     if release not in RELEASES:
         raise BadInput(
             f"TVM {release} has no AutoTVM; name a release "

@@ -7,7 +7,6 @@ from typing import TypeVar
 from tophub_server.core.findings import Finding
 from tophub_server.core.matching.pick import Answer, Layer, Prefer, Query, find
 from tophub_server.core.records.index import Entry, Summary
-from tophub_server.core.registry import DEFAULT_RELEASE
 from tophub_server.core.targets import Target
 from tophub_server.core.verdicts import Verdict, ruling
 from tophub_server.dashboard.documents.damage import Damage
@@ -123,4 +122,4 @@ def _survey(service: Service, version: Version) -> Survey:
 
 def _lint(service: Service, version: Version) -> list[Finding]:
     download = partial(service.downloads.stored, version)
-    return lint_version(str(version), download, service.registry, DEFAULT_RELEASE)[1]
+    return lint_version(str(version), download, service.registry, None).findings

@@ -38,7 +38,9 @@ def compile_model(module: Any, target: Any, database: Any = None, *, check: bool
     """
     target = targets.resolve(target) if isinstance(target, str) else target
     if isinstance(database, Database):
-        sources = [*database.chain.sources, Rules(is_last_resort=True)]
+        chain = database.chain
+        sources = [*chain.sources, Rules(is_last_resort=True)]
+        sources += [chain.rivalry] * (chain.rivalry not in sources)
     else:
         sources = [*([] if database is None else [TvmDatabase(database)]), Rules()]
     built = build(module, target, sources)
@@ -46,6 +48,8 @@ def compile_model(module: Any, target: Any, database: Any = None, *, check: bool
         # TVM's pool of threads belongs to a thread, and the caller may have yet to size theirs.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_check, module, built, sources).result()
+    for finding in built.parts.findings:
+        outcomes.logger.warning("%s", finding.message)
     database.settle(built.plan) if isinstance(database, Database) else outcomes.log(built.plan)
     return built.executable
 

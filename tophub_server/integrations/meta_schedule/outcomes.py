@@ -57,7 +57,8 @@ def log(plan: Plan) -> None:
 def summarise(outcomes: Sequence[Outcome], notes: Sequence[str]) -> str:
     counts = Counter(outcome.status for outcome in outcomes)
     suggested = f"{counts['suggested']} suggested, " if counts["suggested"] else ""
-    head = f"{counts['hit']} tuned, {counts['ported']} ported, {suggested}{counts['miss']} missed"
+    tuned = f"{counts['hit']} tuned" + f", {counts['migrated']} migrated" * bool(counts["migrated"])
+    head = f"{tuned}, {counts['ported']} ported, {suggested}{counts['miss']} missed"
     if foreign := sum(outcome.fit == "foreign" for outcome in outcomes):
         head += f"; {foreign} from foreign records, which suggest=True would pass over"
     coded = tag((outcome.name, outcome.status) for outcome in outcomes)

@@ -18,6 +18,8 @@ from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import DEFAULT_FORMAT, Format, Record, hashed
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.keys import Key
+from tophub_server.core.records.record import meaning_of
+from tophub_server.core.records.traits import traits_of
 from tophub_server.core.registry import (
     BUILTIN,
     DEFAULT_RELEASE,
@@ -64,7 +66,9 @@ class Result:
     """Why tuning cannot help a miss, if that is so."""
 
     def wants_tuning(self, query: Query) -> bool:
-        return _lacks_a_record(query, self.answer) and not self.futility
+        """The cost of a function's record under another hash is from another compiler."""
+        is_untimed = self.answer.status == "migrated" and query.function is not None
+        return is_untimed or (_lacks_a_record(query, self.answer) and not self.futility)
 
     def to_json(self) -> dict[str, Any]:
         found, record = self.answer.found, self.answer.record
@@ -102,6 +106,7 @@ def make_query(
     *,
     format: Format = DEFAULT_FORMAT,
     described: Key | None = None,
+    function: Key | None = None,
     signatures: Mapping[Key, Signature] | None = None,
     **options: Any,
 ) -> Query:
@@ -116,9 +121,11 @@ def make_query(
                 raise TooLarge(
                     f"a key of {each[0]} has at most {most} arguments, not {len(each) - 1:,}"
                 )
-    signature = (signatures and signatures.get(key)) or registry.signature(key)
+    function = function if traits_of(key[0]).is_program else None
+    meaning = meaning_of(key, function)
+    signature = (signatures and signatures.get(meaning)) or registry.signature(meaning)
     legacy = asked if key != asked else None
-    return Query(parsed, key, signature, legacy, described, **options)
+    return Query(parsed, key, signature, legacy, described, function=function, **options)
 
 
 @dataclass(frozen=True)
@@ -210,13 +217,13 @@ class Answerer:
                 "`tophub retire` replaces it with the runner-up."
             )
             yield Finding("implausible_cost", "warning", message, record.line)
-        if query.tvm_version:
+        if query.tvm_version and record.key == query.key:
             yield from hashed.renamed_instructions(record, query.tvm_version)
         yield from self.eligibility.warnings(found.entry)
 
     def _failures(self, query: Query, layers: Sequence[Layer]) -> Iterator[Finding]:
         for layer in layers:
-            targets = self.failed_targets(layer.package, query.signature)
+            targets = self.failed_targets(layer.package, self.registry.signature(query.key))
             if any(query.reaches(parse_target(target)) for target in targets):
                 yield failed_trials(f"in a log uploaded to {layer.package}")
                 return

@@ -66,6 +66,11 @@ class Ask(NamedTuple):
     calls: int = 1
     name: str | None = None
     skip_schedules: tuple[int, ...] = ()
+    function: bytes = b"null"
+
+    @property
+    def size(self) -> int:
+        return len(self.target) + len(self.workload) + len(self.described) + len(self.function)
 
     @classmethod
     def of(cls, target: str, workload: Any, described: Any = None) -> "Ask":
@@ -154,7 +159,7 @@ class Lookups:
                 return
 
     def _hit_in_memory(self, scope: Scope, ask: Ask) -> tuple[Query, Result] | None:
-        if len(ask.workload) + len(ask.described) + len(ask.target) > _USUAL_ASK_BYTES:
+        if ask.size > _USUAL_ASK_BYTES:
             return None
         key = self._sources_key(scope, ask)
         sources = self._sources.get(key)
@@ -168,7 +173,7 @@ class Lookups:
                 return None
             layers.append(Layer(package, version, index))
         query = self._query(scope, ask, sources.formats[0], layers)
-        rivals = [entry for each in layers for entry in each.index.with_signature(query.signature)]
+        rivals = [entry for each in layers for entry in query.stored_in(each.index)]
         if len(rivals) > _USUAL_RIVALS or self._history.not_loaded(rivals):
             return None
         if (result := self._answerer.hit(query, layers)) is None:
@@ -214,6 +219,7 @@ class Lookups:
             decode_workload(ask.workload),
             format=format,
             described=None if ask.described == b"null" else decode_workload(ask.described),
+            function=None if ask.function == b"null" else decode_workload(ask.function),
             same_model=scope.same_model,
             tvm_version=ask.tvm_version,
             skip_lines=ask.skip_lines,
@@ -226,7 +232,7 @@ class Lookups:
         skipped = [
             entry.schedule
             for version in (self._versions(scope, query.target.package) if ask.skip_lines else ())
-            for entry in self._indexes.of(version.content).with_signature(query.signature)
+            for entry in query.stored_in(self._indexes.of(version.content))
             if entry.record.line in ask.skip_lines
         ]
         name = ask.name and checked_text(ask.name)
@@ -234,12 +240,13 @@ class Lookups:
 
     def _outcome(self, scope: Scope, ask: Ask, query: Query, result: Result) -> EncodedResult:
         wanted = self._question(scope, ask, query) if result.wants_tuning(query) else None
-        if wanted and len(msgspec.json.encode((query.key, query.described))) > MAX_LISTED_BYTES:
+        listed = query.key, query.described, query.function
+        if wanted and len(msgspec.json.encode(listed)) > MAX_LISTED_BYTES:
             wanted = None
             result.findings.append(_NOT_LISTED)
         found, json = result.answer.found, msgspec.json.encode(result.to_json())
         source = found.layer.package if found else next(iter(result.searched), "")
-        size = len(json) + 8 * (len(ask.target) + len(ask.workload) + len(ask.described))
+        size = len(json) + 8 * ask.size
         size += 40 * len(ask.skip_lines) + 1000
         return EncodedResult(json, result.answer.status, source.partition("@")[0], wanted, size)
 

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
 from tophub_server.core.records.keys import freeze
@@ -36,6 +38,7 @@ class ListedMiss(NamedTuple):
         miss = self.miss
         question = {"prefer": "tvm", "calls": 1, "name": None, "tvm_version": None} | miss.query
         question.pop("skipped", None)
+        question.pop("function", None)
         return question | {
             "id": f"{miss.id % 2**64:016x}",
             "state": miss.state,
@@ -201,6 +204,8 @@ def _question(miss: Miss) -> tuple[Scope, Ask]:
     asked = miss.query
     packages, prefer = tuple(asked["packages"]), asked.get("prefer", "tvm")
     ask = Ask.of(asked["target"], asked["workload"], asked["described"])._replace(
-        tvm_version=asked.get("tvm_version"), skip_schedules=tuple(asked.get("skipped", ()))
+        tvm_version=asked.get("tvm_version"),
+        skip_schedules=tuple(asked.get("skipped", ())),
+        function=msgspec.json.encode(asked.get("function")),
     )
     return Scope(packages, False, asked["same_model"], prefer, missing_ok=True), ask

@@ -43,6 +43,7 @@ def question(
         "target": query.target.text,
         "workload": query.key,
         "described": query.described,
+        **({"function": query.function} if query.function else {}),
         "packages": names,
         "same_model": query.same_model,
         "prefer": query.prefer,

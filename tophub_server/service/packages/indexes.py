@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tophub_server.core.operators.signatures import Signature
 from tophub_server.core.records import Record
-from tophub_server.core.records.identity import signature_hash
+from tophub_server.core.records.identity import signature_hash, spelling_hash
 from tophub_server.core.records.index import Entry, Index, MemoryIndex
 from tophub_server.core.records.keys import Key
 from tophub_server.core.registry import Registry
@@ -87,6 +87,12 @@ class StoredIndex:
         hashed = signature_hash(signature)
         entries = self._recent.obtain((self._content, hashed), load)
         return [entry for entry in entries if entry.signature == signature]
+
+    def with_hash(self, key: Key) -> Sequence[Entry]:
+        with self._database.reading() as connection:
+            found = contents.with_hash(connection, self._content, spelling_hash(key))
+        entries = _entries(found, self._content, self._registry)
+        return [entry for entry in entries if entry.record.key == key]
 
     def around(self, signature: Signature, position: tuple[int, int]) -> Sequence[Entry]:
         with self._database.reading() as connection:

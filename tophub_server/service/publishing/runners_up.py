@@ -86,7 +86,7 @@ def _cheapest(
     is_wanted = lru_cache(4096)(lambda key: registry.signature(key) in signatures)
     for (chunks, device), standing in zip(kept, standings, strict=True):
         for record in Reader().records(chunks):
-            if record.failed or not record.cost or not is_wanted(record.key):
+            if record.failed or not record.cost or not is_wanted(record.meaning):
                 continue
             entry = Entry.of(with_device(record, device), registry)
             if operator_on_device(entry) in wanted:

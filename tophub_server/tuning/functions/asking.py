@@ -39,10 +39,10 @@ def incumbent(
     module = Workload.from_json(json.loads(kernel.function or "")).mod
     asked = Kernel(module, targets.resolve(kernel.target), kernel.name)
     try:
-        (choice,) = plan([asked], SourceChain(client, sources).sources)
+        (choice,) = plan([asked], SourceChain(client, sources, races=False).sources)
     except traces.TVM_ERRORS as error:
         raise Refusal(f"a build fails on it: {traces.cause(error)}") from None
     offer = choice.offer
     is_own = offer.status == "hit" and offer.fit == "own"
     is_stored = is_own and (offer.source or "").startswith(f"{package}@")
-    return Incumbent(offer.trace, trials.mean(offer.costs) if is_stored else None)
+    return Incumbent(offer.trace, trials.mean(offer.costs) if is_stored else None, offer.is_proven)

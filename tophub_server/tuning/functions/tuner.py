@@ -3,22 +3,27 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import tvm
 from tvm.s_tir.meta_schedule.database import Workload
 
-from tophub_server.compiler import records, targets, traces
+from tophub_server.compiler import kernel_builds, records, targets, traces
+from tophub_server.compiler.kernel_builds import Build
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.plan import plan
-from tophub_server.compiler.rules.space import Unfit, config_of
+from tophub_server.compiler.rules.space import Unfit, config_of, mark_as_tuned
 from tophub_server.compiler.suggestions import Rules, spaces
+from tophub_server.core.operators.signatures import Tensor
+from tophub_server.execution.devices import TvmDevice
 from tophub_server.execution.protocol import Refusal
 from tophub_server.execution.timing import Timer
 from tophub_server.tuning.child.on_tvm import TvmTuner
 from tophub_server.tuning.child.tuner import Costs
-from tophub_server.tuning.functions import builds, evolution, rules
+from tophub_server.tuning.functions import evolution, rules
+from tophub_server.validation.compare import inputs_of_a_function
+from tophub_server.validation.references import Array
 
 
 class FunctionTuner(TvmTuner):
@@ -65,24 +70,25 @@ class FunctionTuner(TvmTuner):
         with _explained("the search fails"):
             return next(filter(None, (each.propose(costs, hints, count) for each in searches)), [])
 
-    def build(self, config: str) -> builds.Build:
+    def build(self, config: str) -> Build:
         with _explained("it does not build"):
-            built = builds.build(self._schedule(config).mod, self._target)
+            built = kernel_builds.build(self._schedule(config).mod, self._target)
             self.finished(built.module)
         return built
 
-    def timers(self, built: Sequence[builds.Build]) -> list[Timer]:
+    def timers(self, built: Sequence[Build]) -> list[Timer]:
         """Weights start outside the cache: in a model, all others have passed through it since."""
         device, timers = self.connect(), []
         flush = tvm.get_global_func("cache_flush_cpu_non_first_arg")
         weights = {at for each in built for at in each.weights}
-        for each, tensors in zip(built, builds.tensors(built, device), strict=True):
+        for each, tensors in zip(built, _tensors(built, device), strict=True):
             cold = [tensor for at, tensor in enumerate(tensors) if at in weights]
             timers.append(self.timer(device, each.module, tensors, partial(flush, None, *cold)))
         return timers
 
     def log(self, config: str, seconds: float) -> str:
         schedule = self._schedule(config)
+        mark_as_tuned(schedule)
         record = records.scheduled_record(schedule, self._workload, self._target, [seconds])
         return records.stream([record]).decode()
 
@@ -100,6 +106,18 @@ class FunctionTuner(TvmTuner):
                 if evolution.text_of(traces.to_json(again.trace)) == text:
                     return rules.text_of(config)
         return text
+
+
+def _tensors(builds: Sequence[Build], device: TvmDevice) -> list[list[Any]]:
+    """Builds share what they can, so that neither is the luckier in its addresses."""
+    wanted = {pair for each in builds for pair in enumerate(each.arguments)}
+    placed = {(at, tensor): device.tensor(_values(tensor)) for at, tensor in wanted}
+    return [[placed[pair] for pair in enumerate(each.arguments)] for each in builds]
+
+
+@lru_cache(maxsize=16)
+def _values(tensor: Tensor) -> Array:
+    return inputs_of_a_function([tensor], seed=0)[0]
 
 
 @contextmanager

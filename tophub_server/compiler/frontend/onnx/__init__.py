@@ -1,7 +1,9 @@
 """Reads an ONNX model with converters of our own, which honour a node wholly or refuse it."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +67,21 @@ class OnnxModel(Model):
         return OnnxRuntime(
             self._path if self._is_in_file else None, self._read, names, self._computed
         )
+
+    def as_tvm_imports(self) -> Iterator[Any]:
+        from tvm.relax.frontend.onnx import from_onnx  # It takes a second.
+
+        shapes = {each.name: [*each.shape] for each in self.inputs}
+        for has_parameters in (False, True):
+            proto = ir.to_proto(ir.external_data.load_to_model(self._read()))
+            try:
+                with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
+                    module = from_onnx(proto, shapes, keep_params_in_input=has_parameters)
+                    decomposed = relax.transform.DecomposeOpsForInference()(module)
+            except Exception:  # Its errors have no common base.
+                continue
+            yield from (module, decomposed)
+        yield self.module
 
     def until(self, step: int) -> Model:
         return OnnxModel(self._path, lambda: cut(self._read(), step), self._shapes)

@@ -12,7 +12,12 @@ _ARGUMENTS = {
     "batch_matmul": _PRODUCT,
 }
 
-TEMPLATES = tuple(
-    template(f"{family}.meta_schedule", family, history(revision(arguments)))
-    for family, arguments in _ARGUMENTS.items()
+_POOL = "data kind window strides padding dilation"
+
+TEMPLATES = (
+    *(
+        template(f"{family}.meta_schedule", family, history(revision(arguments)))
+        for family, arguments in _ARGUMENTS.items()
+    ),
+    template("pool.meta_schedule", "other", history(revision(_POOL))),
 )

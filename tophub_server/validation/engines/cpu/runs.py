@@ -7,7 +7,7 @@ import msgspec
 
 from tophub_server.autotvm.cpu.rendering import Rendering
 from tophub_server.autotvm.cpu.unscheduled import unscheduled
-from tophub_server.compiler.analysis.product import tensor_of
+from tophub_server.compiler.analysis.blocks import tensor_of
 from tophub_server.core.operators.family import Operator
 from tophub_server.core.targets.processors import Processor
 from tophub_server.execution.devices import TvmDevice

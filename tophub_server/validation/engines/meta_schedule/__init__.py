@@ -12,13 +12,13 @@ from typing import Any
 import tvm
 
 from tophub_server.compiler import traces
-from tophub_server.core.records.hashed import release_of, renamed_instructions
+from tophub_server.compiler.releases.traces import brought
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats import meta_schedule
 from tophub_server.validation.case import Case, refusals_as_verdicts
 from tophub_server.validation.engines.meta_schedule import cpu, gpu, workloads
 from tophub_server.validation.engines.meta_schedule.reference import known_answer_of
-from tophub_server.validation.failures import RecordFailed, Unsupported
+from tophub_server.validation.failures import Unsupported
 from tophub_server.validation.known_answers import KnownAnswer
 
 
@@ -32,32 +32,37 @@ def _replay(case: Case) -> Verdict:
         return Verdict.of("forbidden_instruction", "static", finding.message)
     if case.module is None:
         raise Unsupported("unreadable_record", "the record's workload is not at hand")
+    if case.record.tvm_version == tvm.__version__:
+        return _judged(case, case.module)
+    # What runs is our rendering of its module, so a fault may be ours or this release's.
+    verdict = refusals_as_verdicts(_judged)(case, case.module)
+    if verdict.verdict in ("correct", "unsupported"):
+        return verdict
     writer = case.record.tvm_version or "of an unknown version"
-    versions = f"it was written by TVM {writer}, and this is {tvm.__version__}"
-    is_ours = release_of(writer) == release_of(tvm.__version__)
+    reason = f"{verdict.reason}; it was written by TVM {writer}, and this is {tvm.__version__}"
+    raise Unsupported("other_release", reason)
+
+
+def _judged(case: Case, workload: bytes) -> Verdict:
     try:
-        module = _load(case.module)
-    except RecordFailed as mismatch:
-        if writer == tvm.__version__:
-            raise
-        raise Unsupported("other_release", f"{mismatch}; {versions}") from None
+        module = _load(workload)
     except traces.TVM_ERRORS as error:
-        reason = f"its module does not load ({traces.cause(error)}); {versions}"
-        raise Unsupported("other_release", reason) from None
+        reason = f"its module does not load ({traces.cause(error)})"
+        raise Unsupported("unreadable_record", reason) from None
     try:
-        schedule = traces.replay(meta_schedule.to_json(case.record)["tuning_record"][0], module)
+        trace = brought(meta_schedule.to_json(case.record)["tuning_record"][0])
+        schedule = traces.replay(trace, module)
     except traces.TVM_ERRORS as error:
         reason = f"its trace does not replay: {traces.cause(error)}"
         # A fork of TVM may have instructions and intrinsics of its own.
-        if is_ours and "is not registered" not in traces.cause(error):
-            return Verdict.of("replay_failed", "static", reason)
-        renamed = (f.message for f in renamed_instructions(case.record, tvm.__version__))
-        raise Unsupported("other_release", "; ".join([reason, *renamed, versions])) from None
+        if "is not registered" in traces.cause(error):
+            raise Unsupported("other_release", reason) from None
+        return Verdict.of("replay_failed", "static", reason)
 
     if "gpu" in case.target.keys:
-        verdict = gpu.judge(schedule.mod, _known_answer(case.module, case.options.seed), case)
+        verdict = gpu.judge(schedule.mod, _known_answer(workload, case.options.seed), case)
     elif case.target.kind in ("llvm", "c"):
-        known = _known_answer(case.module, case.options.seed)
+        known = _known_answer(workload, case.options.seed)
         verdict = cpu.judge(schedule.mod, module["main"], known, case)
     else:
         reason = f"its trace replays, but no engine runs {case.target.kind} targets"

@@ -23,6 +23,10 @@ from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.compiler import adaptation, instructions, targets, traces
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.passes import packing
+from tophub_server.compiler.releases.traces import brought, names_between
+from tophub_server.compiler.rules.space import config_of
+from tophub_server.core.functions.graphs import function_of
+from tophub_server.core.functions.tree import Unreadable
 from tophub_server.core.targets.processors import Processor
 from tophub_server.core.verdicts import Evidence, Verdict
 from tophub_server.execution.devices import TvmDevice
@@ -30,7 +34,7 @@ from tophub_server.execution.guards import Argument
 from tophub_server.execution.protocol import report, running
 from tophub_server.validation.case import refusals_as_verdicts
 from tophub_server.validation.devices import setup_for
-from tophub_server.validation.engines.meta_schedule import gpu, workloads
+from tophub_server.validation.engines.meta_schedule import gpu, races, workloads
 from tophub_server.validation.engines.meta_schedule.reference import facts_of, known_answer_of
 from tophub_server.validation.failures import RecordFailed, Unsupported
 
@@ -39,6 +43,8 @@ _MOST_EMULATED_STEPS = 150_000_000
 _SLOWEST = 10
 """How many times as long as making the reference a run may take, beyond the limit."""
 
+race = races.race
+
 
 def check(
     function: Sequence[str],
@@ -46,10 +52,12 @@ def check(
     trace: Any,
     stored: Sequence[str] | None,
     adapts: bool,
+    is_run: bool,
     intrinsics: dict[str, list[str]],
     seconds: float,
 ) -> Any:
     """The verdict as JSON. The trace that results is reported as progress, once it has replayed."""
+    races.use_threads(2)  # Two show a race.
     for name, parts in intrinsics.items():
         tvm.s_tir.TensorIntrin.register(name, *map(tvm.ir.load_json, parts), override=True)
     kernel = Kernel(Workload.from_json(function).mod, tvm.target.Target(json.loads(target)))
@@ -59,6 +67,8 @@ def check(
         with _step("replay", seconds):
             schedule = _applied(kernel, trace, stored, adapts)
             report({"trace": traces.to_json(schedule.trace)})
+        if not is_run:
+            raise Unsupported("inconclusive", "it was only replayed")
         # A schedule may change the module that it was made from, so the reference has its own.
         unscheduled = Workload.from_json(function).mod["main"]
         judge = _on_gpu if "gpu" in kernel.target.keys else _on_cpu
@@ -82,22 +92,46 @@ def _step(name: str, seconds: float) -> Iterator[None]:
 def _applied(kernel: Kernel, trace: Any, stored: Sequence[str] | None, adapts: bool) -> Any:
     try:
         if adapts:
-            return adaptation.adapt(trace, kernel)
-        module = kernel.module if stored is None else workloads.load(stored)
-        if not tvm_ffi.structural_equal(module, kernel.module):
-            report({"is_own_function": False})
-            # As TVM does with an anchor's trace: what else is fused is inlined or made parallel.
-            schedule = traces.replay([[], []], kernel.module)
-            anchor = traces.replay(trace, module)
-            schedule_using_anchor_trace(schedule, anchor.trace, kernel.target)
-            return schedule
-        # A trace finds blocks by name, and equal functions may name theirs differently.
-        with suppress(tvm.s_tir.ScheduleError):
+            return adaptation.adapt(brought(trace), kernel)
+        if stored is None:
             return traces.replay(trace, kernel.module)
-        report({"is_on_stored": True})
-        return traces.replay(trace, module)
-    except (NotPortable, *traces.TVM_ERRORS) as error:
+        is_native = workloads.is_of_this_release(stored)
+        module = workloads.load(stored) if is_native else None
+        if module is not None and tvm_ffi.structural_equal(module, kernel.module):
+            # A trace finds blocks by name, and equal functions may name theirs differently.
+            with suppress(tvm.s_tir.ScheduleError):
+                return traces.replay(trace, kernel.module)
+            report({"is_on_stored": True})
+            return traces.replay(trace, module)
+        report({"is_own_function": False})
+        if (names := _names_in(kernel, stored)) is not None:
+            return _migrated(brought(trace, names), kernel)
+        # As TVM does with an anchor's trace: what else is fused is inlined or made parallel.
+        schedule = traces.replay([[], []], kernel.module)
+        anchor = traces.replay(brought(trace), workloads.load(stored))
+        schedule_using_anchor_trace(schedule, anchor.trace, kernel.target)
+        return schedule
+    except (NotPortable, Unsupported, *traces.TVM_ERRORS) as error:
         raise RecordFailed("replay_failed", "static", traces.cause(error)) from None
+
+
+def _names_in(kernel: Kernel, stored: Sequence[str]) -> dict[str, str] | None:
+    """What the kernel calls the blocks of a stored function, if that has its signature."""
+    try:
+        asked = kernel.analysis.function
+        return names_between(function_of(stored[1]), asked) if asked else None
+    except Unreadable:
+        return {} if stored[0] == kernel.hash else None
+
+
+def _migrated(trace: Any, kernel: Kernel) -> Any:
+    """If one of our traces no longer replays, its rule makes a new one of its config."""
+    try:
+        return traces.replay(trace, kernel.module)
+    except traces.TVM_ERRORS:
+        if config_of(trace) is None:
+            raise
+    return adaptation.adapt(trace, kernel)
 
 
 def _on_cpu(

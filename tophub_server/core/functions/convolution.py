@@ -11,11 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from tophub_server.compiler.analysis.accesses import Operand, Point, Unrecognised, only
-from tophub_server.compiler.analysis.product import Product, static, tensor_of
+from tophub_server.core.functions.accesses import (
+    UNRECOGNISED,
+    Operand,
+    Point,
+    Unrecognised,
+    only,
+    static,
+    tensor_of,
+)
+from tophub_server.core.functions.product import Product
+from tophub_server.core.functions.tree import Function
 from tophub_server.core.operators.conv import Convolution
 
-_SAMPLES = 2048
+_SAMPLES = 1024
 
 
 @dataclass(frozen=True)
@@ -52,10 +61,11 @@ class _Roles:
     transposed: bool
 
 
-def convolution_of(product: Product) -> Recognised | None:
+def convolution_of(function: Function) -> Recognised | None:
     try:
-        return _read(product)
-    except (Unrecognised, ZeroDivisionError):
+        with np.errstate(all="ignore"):
+            return _read(Product.of(function))
+    except UNRECOGNISED:
         return None
 
 
@@ -76,28 +86,25 @@ def spellings(conv: Convolution) -> Iterator[Convolution]:
 
 
 def _read(product: Product) -> Recognised:
-    block, data, kernel = product.block.node, product.data, product.weight
-    extents = {axis.var: static(axis.dom.extent) for axis in block.iter_vars}
+    data, kernel, extents = product.data, product.weight, product.extents
     roles = _roles(product)
-    conv = _attributes(roles, extents, data, kernel, product.out_dtype)
+    conv = _attributes(roles, extents, data, kernel, product.cell.dtype)
     _check(conv, roles, extents, data, kernel)
 
     letters = dict(zip(roles.data_order, "NC" + "DHW"[-conv.rank :], strict=True))
     usual = list(range(conv.rank + 2))
     outputs = [roles.batch, roles.out_channel, *(axis.output for axis in roles.axes)]
-    is_plain = roles.data_order == roles.kernel_order == usual and all(
-        index.same_as(output) for index, output in zip(block.body.indices, outputs, strict=True)
-    )
+    is_plain = roles.data_order == roles.kernel_order == usual
+    is_plain &= [*product.cell.operands] == outputs
     layout = "".join(letters[axis] for axis in usual)
-    return Recognised(conv, layout, is_plain, str(block.name_hint), data, kernel)
+    return Recognised(conv, layout, is_plain, product.stage.name, data, kernel)
 
 
 def _roles(product: Product) -> _Roles:
-    block, data, kernel = product.block.node, product.data, product.weight
-    origin = {axis.var: 0 for axis in block.iter_vars}
+    data, kernel, origin = product.data, product.weight, product.origin
     outputs, summed = product.outputs, product.summed
     rank = len(outputs) - 2
-    if not 1 <= rank <= 3 or len(summed) != rank + 1 or len(block.body.indices) != rank + 2:
+    if not 1 <= rank <= 3 or len(summed) != rank + 1 or len(product.cell.operands) != rank + 2:
         raise Unrecognised
     in_data, in_kernel = {}, {}
     for variable in origin:
@@ -160,7 +167,7 @@ def _attributes(
 
 
 def _padded_extent(data: Operand, axis: _Axis) -> int:
-    shape = data.load.source.shape
+    shape = data.load.value.shape
     if len(shape) != len(data.source.shape):
         raise Unrecognised
     return static(shape[axis.in_data])

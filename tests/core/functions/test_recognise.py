@@ -6,7 +6,7 @@ from tvm import relax, te, topi
 from tests.support.layers import conv, function_of, operator_function
 from tests.support.rules import describe, recognise
 from tophub_server.autotvm.port.layers import EPILOGUES
-from tophub_server.compiler.analysis.convolution import spellings
+from tophub_server.core.functions.convolution import spellings
 from tophub_server.core.operators import FAMILIES
 from tophub_server.core.registry import BUILTIN
 

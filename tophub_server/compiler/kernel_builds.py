@@ -1,19 +1,14 @@
-"""Builds a scheduled function as a model would hold it, and makes data to time it on."""
+"""Builds a scheduled function as a model would hold it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from tophub_server.compiler.analysis.product import tensor_of
+from tophub_server.compiler.analysis.blocks import tensor_of
 from tophub_server.compiler.passes.packing import packs_weights
 from tophub_server.core.operators.signatures import Tensor
-from tophub_server.execution.devices import TvmDevice
-from tophub_server.validation.compare import inputs_of_a_function
-from tophub_server.validation.references import Array
 
 
 @dataclass(frozen=True)
@@ -36,18 +31,6 @@ def build(scheduled: Any, target: Any) -> Build:
         tuple(map(tensor_of, function.params)),
         frozenset(at for at, each in enumerate(function.params) if str(each.name) not in names),
     )
-
-
-def tensors(builds: Sequence[Build], device: TvmDevice) -> list[list[Any]]:
-    """Builds share what they can, so that neither is the luckier in its addresses."""
-    wanted = {pair for each in builds for pair in enumerate(each.arguments)}
-    placed = {(at, tensor): device.tensor(_values(tensor)) for at, tensor in wanted}
-    return [[placed[pair] for pair in enumerate(each.arguments)] for each in builds]
-
-
-@lru_cache(maxsize=16)
-def _values(tensor: Tensor) -> Array:
-    return inputs_of_a_function([tensor], seed=0)[0]
 
 
 def _prepacked(function: Any) -> Any:

@@ -1,0 +1,97 @@
+"""Keeps a package from making a model slower: a record displaces the rule only if it beats it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tophub_server.compiler import targets
+from tophub_server.compiler.kernels import Kernel
+from tophub_server.compiler.plan import RECORDED, Choice, Offer, Plan, Source
+from tophub_server.compiler.suggestions import Rules
+from tophub_server.core.findings import Finding, Severity
+from tophub_server.execution.machine import core_count
+from tophub_server.execution.protocol import CallFailed
+from tophub_server.sources.checks import RecordChecks
+
+_NOISE = 1.02
+_SETTLE = "`tophub tune` on its device settles it"
+
+
+@dataclass(frozen=True)
+class Rivalry(Source):
+    checks: RecordChecks
+    is_locked: Callable[[Kernel], bool]
+    """A lock has decided already, and a new timing must not undo that."""
+
+    def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
+        yield from ()
+
+    def objection(self, kernel: Kernel, offer: Offer) -> Finding | None:
+        if offer.is_proven or offer.schedule is None or self.is_locked(kernel):
+            return None
+        rule = next((each for each in Rules().offers(kernel) if isinstance(each, Offer)), None)
+        if rule is None or rule.trace == offer.trace:
+            return None
+        # Nobody asked for a port or an adaptation, so it is no fault that one loses.
+        severity: Severity = "warning" if offer.status in RECORDED else "info"
+        start = f"{offer.source} was passed over"
+        if offer.fit != "own" and _is_parallel(rule) and not _is_parallel(offer):
+            message = f"{start}: it uses one thread, and the rule uses more; {_SETTLE}"
+            return Finding("serial_record", severity, message)
+        sides = [Choice(kernel, offer)], [Choice(kernel, rule)]
+        return self._loss(sides, start, "the rule", severity)
+
+    def objection_to_keeping(
+        self, kept: Callable[[], Plan], rewritten: Callable[[], Plan]
+    ) -> Finding | None:
+        sides = kept(), rewritten()
+        known = {choice.kernel.hash for choice in sides[1]}
+        own = [c.offer for c in sides[0] if c.kernel.hash not in known]
+        sources = dict.fromkeys(each.source for each in own if each.status in RECORDED)
+        start = (
+            f"The records of TVM's own functions ({'; '.join(map(str, sources))}) were passed over"
+        )
+        return self._loss(sides, start, "the rewritten model", "warning")
+
+    def _loss(
+        self, sides: Sequence[Sequence[Choice]], start: str, rival: str, severity: Severity
+    ) -> Finding | None:
+        kernel = sides[0][0].kernel
+        obstacle = _obstacle(kernel)
+        try:
+            if not obstacle:
+                ours, theirs = self.checks.race(_differences(sides), kernel.target_text)
+        except CallFailed as failure:
+            obstacle = f"they cannot be timed: {failure}"
+        if obstacle:
+            message = f"{start}: nothing shows a gain over {rival}, and {obstacle}; {_SETTLE}"
+            return Finding("unproven_record", severity, message)
+        if ours <= theirs * _NOISE:
+            return None
+        times = f"{ours * 1e3:.3g} ms here, against {theirs * 1e3:.3g} ms for {rival}"
+        return Finding("slower_than_rule", severity, f"{start}: {times}")
+
+
+def _differences(sides: Sequence[Sequence[Choice]]) -> list[list[object]]:
+    """Each side's workloads, traces and calls, less what both have."""
+    counts = [Counter[str]() for _ in sides]
+    choices = {}
+    for count, side in zip(counts, sides, strict=True):
+        for choice in side:
+            choices[key := repr((choice.kernel.hash, choice.offer.trace))] = choice
+            count[key] += choice.kernel.calls
+    return [
+        [(choices[key].kernel.workload, choices[key].offer.trace, n) for key, n in only.items()]
+        for only in (counts[0] - counts[1], counts[1] - counts[0])
+    ]
+
+
+def _obstacle(kernel: Kernel) -> str | None:
+    if targets.device_here(kernel.target) is None:
+        return "this machine cannot run the target's code"
+    cores = int(kernel.target.attrs.get("num-cores", 0))
+    return f"this machine has fewer than {cores} cores" if cores > core_count() else None
+
+
+def _is_parallel(offer: Offer) -> bool:
+    return any(kind == "Parallel" for kind, *_ in offer.trace[0])
