@@ -41,6 +41,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SERVICES.intersection(item.fixturenames):
             item.add_marker("slow")
+    # Files with slow tests start first, so that no core is left with one at the end.
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
     # Every full collection would otherwise search all the libraries that the tests import.
     gc.freeze()
 

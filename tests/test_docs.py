@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from docs import cli, operators
-from tests.support.servers import Server
+from tests.support.servers import Server, without_torch
 from tophub_server.service.settings import Settings
 
 ROOT = Path(__file__).parent.parent
@@ -50,7 +50,11 @@ def assert_prints(command, shown, server, folder):
     program, *arguments = shlex.split(command, comments=True)
     start = {"tophub": [sys.executable, "-m", "tophub_server"], "python": [sys.executable]}[program]
     run = subprocess.run(
-        [*start, *arguments], env=server.env, cwd=folder, capture_output=True, text=True
+        [*start, *arguments],
+        env=without_torch(server.env),
+        cwd=folder,
+        capture_output=True,
+        text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
     for line in shown.splitlines():

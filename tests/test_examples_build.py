@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from tests.support.servers import without_torch
+
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples/build_minilm.py"
 
 
@@ -14,7 +16,7 @@ def test_a_real_sentence_encoder_finds_the_answer():
         hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except OSError as error:
         pytest.skip(f"MiniLM cannot be downloaded: {error}")
-    environment = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    environment = without_torch(os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE})
     run = subprocess.run([sys.executable, EXAMPLE], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     scores, answers = zip(

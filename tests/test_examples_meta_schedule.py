@@ -3,13 +3,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.servers import without_torch
+
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 
 
 def run(script, server):
     command = [sys.executable, EXAMPLES / script]
     folders = {f"TOPHUB_{name}": str(server.folder / name) for name in ("CACHE", "SPOOL")}
-    return subprocess.run(command, env=server.env | folders, capture_output=True, text=True)
+    return subprocess.run(
+        command, env=without_torch(server.env | folders), capture_output=True, text=True
+    )
 
 
 def test_one_process_tunes_into_the_service_and_another_compiles_from_it(server):

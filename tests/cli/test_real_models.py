@@ -12,11 +12,12 @@ from benchmarks import exports
 @pytest.mark.parametrize(
     "name", ["lstm", "gru_ts", "yolo_ts", "minilm_hub_quantized", "piper_decoder"]
 )
-def test_an_exported_model_builds_with_every_kernel_scheduled(build, tmp_path, name):
+def test_an_exported_model_builds_with_every_kernel_scheduled(build, tmp_path, capsys, name):
     try:
         inputs = exports.MODELS[name](tmp_path / "model.onnx")
     except (ImportError, OSError) as error:
         pytest.skip(f"{name} cannot be had: {error}")
+    capsys.readouterr()  # What the exporter printed.
     np.savez(tmp_path / "inputs.npz", **inputs)
     shapes = [f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in inputs.items()]
 

@@ -52,6 +52,8 @@ def test_a_build_uses_each_record_or_says_why_it_is_left_behind(upgraded, tmp_pa
     model = tuned_model.save_model(tmp_path / "model.onnx")
     run = upgraded.cli("build", model, "--package", "tuned", *tuned_model.OPTIONS, "--json")
     report = json.loads(run.stdout)
-    others = [each for each in report["kernels"] if each["status"] not in ("hit", "migrated")]
-    behind = [each for each in report["findings"] if each["code"] == "left_behind"]
-    assert (len(others), len(behind)) == (0, 0), run.stdout
+    (other,) = [each for each in report["kernels"] if each["status"] not in ("hit", "migrated")]
+    (behind,) = [each for each in report["findings"] if each["code"] == "left_behind"]
+    # The sigmoid of 0.2.0 was wrong for large values. The convolution's config is still used.
+    assert (other["status"], other["source"]) == ("suggested", "tuned@v0.01 line 4, adapted")
+    assert (behind["line"], [each["name"] for each in behind["fields"]]) == (4, ["stages"])

@@ -43,6 +43,11 @@ def clean_environment(**variables):
     return kept | {"TOPHUB_LOCATION": "NONE", "no_proxy": "127.0.0.1"} | variables
 
 
+def without_torch(environment):
+    folders = Path(__file__).with_name("without_torch"), environment.get("PYTHONPATH")
+    return environment | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
+
+
 def launch(program, arguments, **how):
     if parents and program == TOPHUB and arguments and arguments[0] in COMMANDS:
         return parents.fork(arguments, **how)

@@ -78,6 +78,8 @@ class Lock(Source):
         self.file.save()
 
     def _held(self, kernel: Kernel) -> Any:
+        if kernel.target_text not in self.file.targets():
+            return ...
         return self.file.answers(kernel.target_text).get(kernel.hash, ...)
 
     def _allows(self, kernel: Kernel, offer: Offer) -> bool:

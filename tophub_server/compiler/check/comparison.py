@@ -12,6 +12,8 @@ _FLOORS = {"float64": 1e-9, "float32": 5e-5, "float16": 2e-3, "bfloat16": 1.6e-2
 """The share of an element's scale by which it may differ with no further reason."""
 _ELEMENT_MARGIN, _MEAN_MARGIN = 6, 4
 """How many times as far as the disturbed references a library may be."""
+_QUANTISED_MEAN_MARGIN = 2
+"""Once a rounding becomes a step, the size of the step sets the error, and not its own."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Difference:
     """What was allowed that element, in the same measure."""
     fault: str | None = None
     """What is wrong, if anything is."""
+    mean_tolerance: float = 0.0
+    """What was allowed the root mean square of the errors, each as a share of its scale."""
 
 
 def compare(
@@ -52,7 +56,7 @@ def compare(
                 spread = np.maximum(spread, np.median((spread / scale)[moved]) * scale)
             allowed = allowed + _ELEMENT_MARGIN * spread
             means = (_root_mean_square((each / scale)[is_steady]) for each in samples)
-            mean_allowed += _MEAN_MARGIN * max(means)
+            mean_allowed += (_QUANTISED_MEAN_MARGIN if quantises else _MEAN_MARGIN) * max(means)
             errors, allowed = np.where(is_steady, errors, 0.0), np.where(is_steady, allowed, 0.0)
         is_wrong, mean = errors > allowed, _root_mean_square(errors / scale)
         at = int(np.argmax(np.where(is_wrong, errors / scale, -1) if is_wrong.any() else errors))
@@ -69,7 +73,7 @@ def compare(
     if mean > mean_allowed:
         fault = f"its values differ {mean / mean_allowed:.1f} times as much as rounding explains"
         return Difference(error, error * mean_allowed / mean, fault)
-    return Difference(error, tolerance)
+    return Difference(error, tolerance, None, mean_allowed)
 
 
 def _scales(expected: NDArray[Any]) -> NDArray[Any]:

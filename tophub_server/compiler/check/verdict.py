@@ -8,14 +8,14 @@ from typing import Any
 
 from tophub_server.compiler import targets, traces
 from tophub_server.compiler.build import Built, build
-from tophub_server.compiler.check import Check, Checked, Evidence
+from tophub_server.compiler.check import SEEDED, Check, Checked, Evidence
 from tophub_server.compiler.frontend.model import Model
 from tophub_server.compiler.plan import Source
 from tophub_server.compiler.suggestions import Rules
 from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import Finding
 
-_WEAK_TOLERANCE = 0.5
+_WEAK_TOLERANCE, _WEAK_MEAN_TOLERANCE = 0.5, 1.0
 _LEAST_FINITE_SHARE = 0.5
 
 
@@ -78,10 +78,13 @@ def _runnable(built: Built, model: Model) -> tuple[Any, Any, Evidence | None]:
 
 
 def _weaknesses(checked: Checked) -> list[Finding]:
+    allowed = checked.difference
+    is_lax = allowed.tolerance > _WEAK_TOLERANCE and allowed.mean_tolerance > _WEAK_MEAN_TOLERANCE
     if checked.finite_share < _LEAST_FINITE_SHARE:
         cause = "seeded inputs make most of an output infinite or NaN"
-    elif checked.difference.tolerance > _WEAK_TOLERANCE and checked.is_tolerance_measured:
+    elif is_lax and checked.is_tolerance_measured:
         cause = f"roundings alone move the output {checked.output} by much of its size"
     else:
         return []
-    return [Finding("weak_check", "warning", f"The check shows little: {cause}. Give real inputs.")]
+    advice = " Give real inputs." * (SEEDED in checked.inputs)
+    return [Finding("weak_check", "warning", f"The check shows little: {cause}.{advice}")]

@@ -34,11 +34,17 @@ _SPELLINGS = {
 _OPERANDS = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod"), ("a", "b")),
     **dict.fromkeys(("Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE", "And", "Or"), ("a", "b")),
-    "Not": ("a",),
+    **dict.fromkeys(("LShift", "RShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"), ("a", "b")),
+    **dict.fromkeys(("Not", "BitwiseNot"), ("a",)),
     "Cast": ("value",),
     "Select": ("condition", "true_value", "false_value"),
     "Let": ("var", "value", "body"),
 }
+_FORMER_CALLS = {
+    **{"shift_left": "LShift", "shift_right": "RShift", "bitwise_not": "BitwiseNot"},
+    **{"bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor"},
+}
+"""The nodes that were calls of a function before 0.27."""
 _SERIAL, _SPATIAL, _SUMMED = 0, 0, 2
 _MOST_NODES, _MOST_PARTS, _MOST_DEPTH, _MOST_AXES, _LONGEST_NAME = 200_000, 400_000, 150, 64, 500
 
@@ -203,6 +209,8 @@ class _Graph:
         elif kind == "Call":
             self._only("Op", fields["op"])
             value, parts = self._text(fields["op"]).rpartition(".")[2], self._items(fields["args"])
+            if value in _FORMER_CALLS:
+                kind, value = _FORMER_CALLS[value], None
         else:
             raise Unreadable(f"{self.name(at)} is not known")
         operands = [self._expression(each, depth + 1) for each in parts]

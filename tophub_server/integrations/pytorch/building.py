@@ -1,6 +1,5 @@
 """Builds a run of nodes with the schedules of packages, and checks it against PyTorch."""
 
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -10,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 
 from tophub_server.compiler import targets, traces
 from tophub_server.compiler.build import Built, build
@@ -25,8 +25,6 @@ from tophub_server.integrations.pytorch.library import use_threads
 T = TypeVar("T")
 
 _NAME = Path("the graph")
-_one_at_a_time = threading.Lock()
-"""PyTorch's tracers keep their state in globals."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,13 @@ class Options:
 
 def apart(work: Callable[..., T], *args: Any) -> T:
     """In a thread that has none of the caller's modes, such as inference mode, and changes none."""
-    with _one_at_a_time, ThreadPoolExecutor(1) as thread:
-        return thread.submit(work, *args).result()
+
+    def alone() -> T:
+        with compile_lock:  # PyTorch's tracers, Dynamo among them, keep their state in globals.
+            return work(*args)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(alone).result()
 
 
 def checked_build(
