@@ -168,3 +168,9 @@ def published(data, tmp_path_factory, worker_id):
     shutil.copy(imported, folder / "tophub.db")
     with servers.Server(folder) as running:
         yield running
+
+
+@pytest.fixture
+def records_win(monkeypatch):
+    """Every record beats the rule, so that a test may store any trace as a tuned one."""
+    monkeypatch.setattr("tophub_server.sources.checks.RecordChecks.race", lambda *_: [1.0, 2.0])

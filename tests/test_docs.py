@@ -62,12 +62,14 @@ def assert_prints(command, shown, server, folder):
         assert re.search(pattern, " ".join(run.stdout.split())), (line, run.stdout)
 
 
+@pytest.mark.slow
 def test_the_readmes_first_commands_print_what_it_shows(server, tmp_path):
     assert len(steps("README.md")) == 3
     for command, shown in steps("README.md"):
         assert_prints(command, shown, server, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_a_miss_to_a_hit(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     with Server(tmp_path / "server") as server:

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.servers import without_torch
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -16,6 +18,7 @@ def run(script, server):
     )
 
 
+@pytest.mark.slow
 def test_one_process_tunes_into_the_service_and_another_compiles_from_it(server):
     untuned = run("meta_schedule_compile.py", server)
     assert "MissingSchedule: fused_conv2d_add_relu: miss" in untuned.stderr
@@ -32,6 +35,7 @@ def test_one_process_tunes_into_the_service_and_another_compiles_from_it(server)
     assert verdict["verdict"] == "correct"
 
 
+@pytest.mark.slow
 def test_a_model_picks_up_ported_records_with_no_tuning(published):
     compiled = run("meta_schedule_port.py", published)
     assert compiled.returncode == 0, compiled.stderr

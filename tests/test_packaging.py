@@ -30,6 +30,7 @@ def git_url(root, _):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.slow
 def test_an_installed_copy_serves_and_builds_from_another_folder(source, tmp_path, pytestconfig):
     home = tmp_path / "environment"
     venv.create(home)

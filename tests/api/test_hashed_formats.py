@@ -152,4 +152,4 @@ def test_lint_counts_the_failed_trials_and_finds_no_error(data, name, failed, ot
     ran = tophub("lint", data / "wild" / name, "--json")
     codes = [each["code"] for each in json.loads(ran.stdout)["findings"]]
     assert (ran.returncode, codes.count("failed_trial")) == (0, failed)
-    assert set(codes) - {"failed_trial"} <= others
+    assert set(codes) - {"failed_trial", "other_release"} <= others

@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.servers import Server
+from tests.support.sweeps import sized
 
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
@@ -21,6 +24,7 @@ KNOWN = """
 """
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_error_and_no_departure_from_the_schema(database_url, tmp_path):
     (tmp_path / "any.toml").write_text("")
     (tmp_path / "known.toml").write_text(KNOWN)
@@ -34,7 +38,14 @@ def test_schemathesis_finds_no_error_and_no_departure_from_the_schema(database_u
                     *(sys.executable, "-m", "schemathesis.cli", "--config-file", config, "run"),
                     *(f"{server.url}/openapi.json", "--checks", CHECKS, "--phases", phases),
                     *("--header", f"Authorization: Bearer {server.token}"),
-                    *("--seed", "0", "--max-examples", "20", "--request-timeout", "120"),
+                    *(
+                        "--seed",
+                        "0",
+                        "--max-examples",
+                        sized("6", full="20"),
+                        "--request-timeout",
+                        "120",
+                    ),
                     *("--generation-database", "none", "--suppress-health-check", "all"),
                 ],
                 cwd=tmp_path,

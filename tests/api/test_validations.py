@@ -123,6 +123,7 @@ def test_starting_a_job_needs_a_token_and_an_unknown_job_is_not_found(api):
     assert api.http.get("/v1/validations/%00").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_server_that_is_killed(planted, database_url, tmp_path):
     settings = {"database": database_url, "lease_seconds": 2, "validation_jobs": 1}
     with Server(tmp_path, "--no-starter", **settings) as server:

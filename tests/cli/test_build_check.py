@@ -154,6 +154,7 @@ def test_a_dilated_window_with_automatic_padding_passes_as_the_standard_has_it(b
 
 
 @pytest.mark.parametrize("precision", ["int8", "float16"])
+@pytest.mark.slow
 def test_a_coarse_model_passes_and_a_fault_in_it_does_not(build, tmp_path, monkeypatch, precision):
     g = Graph([16, 64])
     x = g.input
@@ -237,6 +238,7 @@ def test_a_lock_holds_the_next_build(build, small, team):
     assert "a lock cannot pin it" in source(f"{team}@draft:any")
 
 
+@pytest.mark.slow
 def test_timing_leaves_the_process_on_its_own_cores(small, nobody, tmp_path):
     core = max(os.sched_getaffinity(0))
     program = f"""

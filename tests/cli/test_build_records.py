@@ -26,6 +26,8 @@ from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.engines.meta_schedule import validate
 from tophub_server.validation.triage import prepare
 
+pytestmark = pytest.mark.usefixtures("records_win")
+
 HERE = targets.resolve()
 
 

@@ -21,6 +21,8 @@ from tophub_server.compiler.suggestions import Rules
 from tophub_server.integrations.meta_schedule import Database, compile_model
 from tophub_server.sources.trials import TvmDatabase
 
+pytestmark = pytest.mark.usefixtures("records_win")
+
 
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):

@@ -43,12 +43,14 @@ def count(word, names):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("seed", range(300, 303))
+@pytest.mark.slow
 def test_an_operator_with_constant_weights_is_unchanged(family, seed):
     case = draw(family, seed)
     assert difference(case.module(constants=True)) < ROUNDING, str(case)
 
 
 @pytest.mark.parametrize("output_padding", list(itertools.product(range(2), range(3))))
+@pytest.mark.slow
 def test_a_transposed_convolution_with_every_legal_output_padding(output_padding):
     case = operators.transposed(random.Random(sum(output_padding)), [2, 3], output_padding)
     assert difference(case.module(constants=True)) < ROUNDING, str(case)

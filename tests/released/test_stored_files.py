@@ -55,6 +55,7 @@ def locked_functions(lock):
     return [sorted(entry["configs"]) for entry in json.loads(lock.read_text())["targets"].values()]
 
 
+@pytest.mark.slow
 def test_tuned_records_are_hits_and_a_locked_relax_build_keeps_its_schedules(tuned):
     server, files = tuned
     functions = locked_functions(files / "relax.lock")

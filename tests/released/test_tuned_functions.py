@@ -48,6 +48,7 @@ def test_a_draft_still_replaces_the_costs_that_it_was_timed_against(upgraded):
     assert {round(each["cost_ratio"]) for each in diff["entries"]} == {10}
 
 
+@pytest.mark.slow
 def test_a_build_uses_each_record_or_says_why_it_is_left_behind(upgraded, tmp_path):
     model = tuned_model.save_model(tmp_path / "model.onnx")
     run = upgraded.cli("build", model, "--package", "tuned", *tuned_model.OPTIONS, "--json")

@@ -109,6 +109,7 @@ def service(tmp_path_factory):
 @settings(max_examples=400)
 @given(mutated(QUERIES))
 @example([TARGET, ["conv2d_NCHWc.x86", None]])
+@pytest.mark.slow
 def test_no_query_makes_the_server_fail(service, query):
     body = {
         "package": "p",
@@ -121,6 +122,7 @@ def test_no_query_makes_the_server_fail(service, query):
 
 @settings(max_examples=150)
 @given(mutated(LINES))
+@pytest.mark.slow
 def test_a_line_is_refused_or_can_be_stored_served_and_compared(service, document):
     log = json.dumps(document).encode() + b"\n"
     package = f"p{next(NUMBERING)}"

@@ -95,6 +95,7 @@ def test_a_database_serves_the_functions_of_another_release(hub, model, fused, r
 @pytest.mark.parametrize(
     ("release", "command"), [("0.19", "migrate"), ("0.25", "migrate"), ("0.26", "pull")]
 )
+@pytest.mark.slow
 def test_tvms_own_database_finds_what_is_migrated(
     hub, data, path, model, fused, tmp_path, release, command
 ):
@@ -123,7 +124,8 @@ def test_a_migration_says_what_it_lacks(hub, data, tmp_path, arguments, message)
 
 
 def test_lint_and_audit_say_what_a_release_cannot_find(hub, tmp_path):
-    run = hub.cli("lint", "tvm26")
+    assert "5 records for TVM 0.27; 0 errors, 5 warnings" in hub.cli("lint", "tvm26").stdout
+    run = hub.cli("lint", "tvm26", "--for-tvm", "0.27")
     assert (run.returncode, "5 records for TVM 0.27; 5 errors" in run.stdout) == (1, True)
     assert "TVM 0.26.0 wrote it" in run.stdout
     assert hub.cli("lint", "tvm26", "--for-tvm", "0.26").returncode == 0

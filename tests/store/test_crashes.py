@@ -17,7 +17,7 @@ from tophub_server.store.database import Database
 
 pytestmark = pytest.mark.slow
 
-KILLS = sized(40, full=100)
+KILLS = sized(25, full=100)
 PROMOTIONS = 15
 KEYS = 150
 

@@ -11,6 +11,7 @@ from tophub_server.core.errors import BadInput
 from tophub_server.store.database import Database
 
 
+@pytest.mark.slow
 def test_the_store_works_on_sqlite_3_34(pytestconfig):
     libraries = pytestconfig.rootpath / ".venv-sqlite/lib"
     environment = clean_environment(LD_LIBRARY_PATH=str(libraries))

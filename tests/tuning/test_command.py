@@ -32,6 +32,7 @@ def document(run):
     return json.loads(run.stdout)
 
 
+@pytest.mark.slow
 def test_a_miss_of_todays_tvm_becomes_a_hit(hub, client, package, model):
     build = ("build", model, "--package", package, "--threads", 1, "--json")
     names = {each["name"] for each in document(hub.cli(*build))["kernels"]}
@@ -49,6 +50,7 @@ def test_a_miss_of_todays_tvm_becomes_a_hit(hub, client, package, model):
     assert client.misses()["misses"] == []
 
 
+@pytest.mark.slow
 def test_a_model_is_tuned_into_a_draft_after_ctrl_c(hub, client, package, model):
     from tophub_server.compiler import targets
     from tophub_server.compiler.frontend import load

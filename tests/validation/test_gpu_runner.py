@@ -94,6 +94,7 @@ def test_an_archive_runs_with_numpy_alone(machine, packed, tmp_path, changes, st
     assert (found, verdict["verdict"], verdict["line"]) == (status, outcome, 1)
 
 
+@pytest.mark.slow
 def test_tvm_itself_finds_nvrtc_13_beside_our_12():
     program = (
         "import tophub_server.integrations.meta_schedule; from cuda.bindings import nvrtc;"

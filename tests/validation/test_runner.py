@@ -61,6 +61,7 @@ def test_a_kernel_that_crashes_costs_one_verdict(planted):
     assert "SIGSEGV, while the kernel ran" in verdicts[1].reason
 
 
+@pytest.mark.slow
 def test_an_endless_loop_costs_one_verdict_and_its_process_is_ended(planted):
     verdicts = validate(cpu_line("endless", 4), cpu_line(size=6), timeout=6)
     assert outcomes(verdicts) == [("timeout", None), CORRECT]

@@ -12,7 +12,7 @@ from tvm import relax
 from tophub_server.compiler import backends, stock
 from tophub_server.compiler.kernels import SCHEDULED, Kernel
 from tophub_server.compiler.passes import guards
-from tophub_server.compiler.plan import RECORDED, Source, plan
+from tophub_server.compiler.plan import Source, plan
 from tophub_server.core.findings import Finding
 
 
@@ -39,12 +39,13 @@ def split(module: Any, target: Any, sources: Sequence[Source] = ()) -> Split:
     asked = [source for source in sources if type(source).is_tuned is not Source.is_tuned]
     if not asked:
         return rewritten
-    ours = {kernel.function or kernel.hash for kernel in rewritten.kernels}
+    hashes = {kernel.hash for kernel in rewritten.kernels}
+    signatures = {kernel.function for kernel in rewritten.kernels}
 
     def keeping(is_kept: Callable[[Kernel], bool]) -> Split:
         def test(name: str, function: Any) -> bool:
             kernel = Kernel.of(function, target, name)
-            return (kernel.function or kernel.hash) not in ours and is_kept(kernel)
+            return kernel.hash not in hashes and is_kept(kernel)
 
         with_kept, kept = stock.keep_tuned(module, target, test)
         return _split(with_kept, target, kept) if kept else rewritten
@@ -62,8 +63,10 @@ def split(module: Any, target: Any, sources: Sequence[Source] = ()) -> Split:
         if not any(source.is_tuned(kernel) for source in asked):
             return False
         (choice,) = plan([kernel], sources)
-        if is_pinned(kernel) or choice.offer.status in RECORDED:
+        if is_pinned(kernel) or choice.offer.status == "hit":
             return True
+        if choice.offer.status == "migrated":
+            return kernel.function not in signatures  # Or else one of our kernels takes it.
         findings.extend(replace(f, message=f"{kernel.name}: {f.message}") for f in choice.warnings)
         return False
 

@@ -17,6 +17,7 @@ from tophub_server.core.registry import DEFAULT_RELEASE, RELEASES, Reading, Regi
 from tophub_server.core.registry.releases import with_autotvm
 from tophub_server.core.targets import parse_target
 from tophub_server.formats import FORMATS
+from tophub_server.formats.meta_schedule import OTHER_RELEASE
 from tophub_server.vta import rules as vta_rules
 
 MAX_STORED_FINDINGS = 1000
@@ -41,7 +42,10 @@ def lint(
     def checked() -> Iterator[Record]:
         for record in records:
             for obstacle in FORMATS[record.format].obstacles(record, judged_for(record.format)):
-                found.append(replace(obstacle, line=record.line))
+                # Only a release that was named is known to be the one that will read the log.
+                is_doubtful = release is None and obstacle.code == OTHER_RELEASE
+                severity = "warning" if is_doubtful else obstacle.severity
+                found.append(replace(obstacle, line=record.line, severity=severity))
             found.extend(default_findings(record, registry, autotvm))
             yield record
 

@@ -31,6 +31,7 @@ _MOST_OFFERS = 3
 """A function's records come the fastest first, so past these none will beat what they lost to."""
 _PROCESSOR_OPTIONS = ("mtriple", "mcpu", "mattr", "arch")
 _CHANGES_OF_A_KERNEL = {"stages", "accesses", "tvm_version"}
+_OTHER_HASH = "signature_mismatch"
 _DEGRADING = ("refuted", "from_cache")
 _NOT_PASSED_ON = ("foreign_device", "no_package", "no_suggestion")
 """The first two are said elsewhere, and suggestions for a function are made here."""
@@ -108,8 +109,7 @@ class Packages(Source):
                 held.append(item)
                 if isinstance(item, Offer):
                     break
-        anchor = str(MemoryDatabase("anchor-block").commit_workload(kernel.module).as_json()[0])
-        if anchor != kernel.hash:
+        if (anchor := _anchor_hash(kernel)) != kernel.hash:
             has_foreign = any(isinstance(item, Offer) for item in held)
             for item in self._search(kernel, anchor):
                 if isinstance(item, Offer) and not (has_foreign and item.fit == "foreign"):
@@ -128,6 +128,9 @@ class Packages(Source):
             result = self._lookups.function(kernel, versions, skip_lines=skipped, **asked)
             if stored_hash == kernel.hash:
                 self._last_query[kernel.hash, kernel.target_text] = [*versions], skipped
+            if result["status"] == "migrated" and result["record"]["hash"] == _anchor_hash(kernel):
+                others = [each for each in result["findings"] if each["code"] != _OTHER_HASH]
+                result |= {"status": "hit", "findings": others}  # TVM finds it as it is.
             findings = _reasons(result)
             if offers == _MOST_OFFERS:
                 return
@@ -236,6 +239,10 @@ class Neighbours(Source):
                 yield Offer("suggested", source, schedule, is_proven=False)
 
 
+def _anchor_hash(kernel: Kernel) -> str:
+    return str(MemoryDatabase("anchor-block").commit_workload(kernel.module).as_json()[0])
+
+
 def _offer(result: Result, kernel: Kernel) -> Offer:
     """All that is known of a record before it is replayed."""
     trace, costs, tuned_for, _ = result["record"]["tuning_record"]
@@ -281,7 +288,7 @@ def _reasons(result: Result) -> list[Finding]:
     findings = map(Finding.from_json, result["findings"])
     return [
         each
-        if (result["record"] and each.code != "signature_mismatch") or each.code in _DEGRADING
+        if (result["record"] and each.code != _OTHER_HASH) or each.code in _DEGRADING
         else replace(each, severity="info")
         for each in findings
         if each.code not in _NOT_PASSED_ON

@@ -35,7 +35,7 @@ class Rivalry(Source):
         # Nobody asked for a port or an adaptation, so it is no fault that one loses.
         severity: Severity = "warning" if offer.status in RECORDED else "info"
         start = f"{offer.source} was passed over"
-        if offer.fit != "own" and _is_parallel(rule) and not _is_parallel(offer):
+        if offer.fit in ("alike", "foreign") and _is_parallel(rule) and not _is_parallel(offer):
             message = f"{start}: it uses one thread, and the rule uses more; {_SETTLE}"
             return Finding("serial_record", severity, message)
         sides = [Choice(kernel, offer)], [Choice(kernel, rule)]

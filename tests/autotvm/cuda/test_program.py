@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.cuda import config, conv_key, published, recorded_launches, shapes
+from tests.support.sweeps import sized
 from tophub_server.autotvm.cuda import TEMPLATES
 from tophub_server.autotvm.cuda.program import lower
 from tophub_server.core.operators.conv import Convolution
@@ -22,10 +23,11 @@ def source_of(**changes):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.slow
 def test_the_program_built_for_each_published_record_launches_as_in_tvm_019(data, template):
     records = [record for record in published(data).values() if record.template == template]
     assert records
-    for record in records:
+    for record in records[:: sized(4, full=1)]:
         kernels = program_of(record.key, record.config).kernels
         launches = shapes([kernel.launch.to_json() for kernel in kernels])
         assert launches == recorded_launches(data)[record.line], record.line

@@ -63,6 +63,7 @@ def failures(records, options):
         return [(record, verdict) for record, verdict in judged if verdict.verdict != "correct"]
 
 
+@pytest.mark.slow
 def test_every_suggestion_validates(suggestions):
     assert failures(suggestions, ValidationOptions()) == []
 

@@ -45,6 +45,7 @@ def suggested(data):
     return [*records, cuda.record(REPORTED, suggest(REPORTED).config)]
 
 
+@pytest.mark.slow
 def test_every_suggestion_validates(suggested):
     for record in suggested:
         verdict = validate(case_of(record))

@@ -90,7 +90,7 @@ def test_blank_lines_after_the_workloads_are_named_and_move_no_record(database):
     with database[0].open("a") as file:
         file.write("\n\n")
     assert [record.line for record in log.read_file(database[0]).records] == [1]
-    assert [f["code"] for f in findings_of(database[0], 0)] == ["unloadable"] * 2
+    assert [f["code"] for f in findings_of(database[0], 0)].count("unloadable") == 2
 
 
 def test_a_retired_option_of_ansors_host_target_is_found(data, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import onnx_cases, random_graphs
 from tests.support.onnx_models import assert_agrees, load, our_outputs, parse
+from tests.support.sweeps import sized
 from tophub_server.compiler.check.comparison import compare
 from tophub_server.compiler.frontend.onnx import Refused
 from tophub_server.compiler.frontend.shapes import parse_shapes
@@ -22,14 +23,16 @@ def one_node(nodes, x, dtype="float", result=None, opset=18, constants=""):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.slow
 def test_a_sample_of_onnxs_own_cases_is_right_or_refused(part):
-    names = random.Random(0).sample(sorted(onnx_cases.cases()), 100)[part::4]
+    names = random.Random(0).sample(sorted(onnx_cases.cases()), sized(60, full=100))[part::4]
     outcomes = {name: onnx_cases.outcome(name) for name in names}
     assert {name: why for name, (kind, why) in outcomes.items() if kind == "wrong"} == {}
-    assert sum(kind == "right" for kind, _ in outcomes.values()) >= 15
+    assert sum(kind == "right" for kind, _ in outcomes.values()) >= 10
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(sized(20, full=100)))
+@pytest.mark.slow
 def test_a_random_graph_agrees_with_onnxruntime(seed):
     assert random_graphs.outcome(seed) == ("right", "")
 

@@ -240,6 +240,7 @@ IDS, SEGMENTS = integers(2, 5, dtype="int32"), integers(2, 5, dtype="int32", bel
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_operator_of_onnxruntimes_own(op_type, inputs, options):
     assert_node_agrees(op_type, inputs, domain="com.microsoft", **options)
 

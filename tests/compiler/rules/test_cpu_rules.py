@@ -12,6 +12,7 @@ from tests.support import operators
 from tests.support.operators import FAMILIES, Case, draw, nn, op, outputs
 from tests.support.outputs import max_error
 from tests.support.rules import refit, spaces, suggest
+from tests.support.sweeps import sized
 from tophub_server.compiler import targets, traces
 from tophub_server.compiler.rules.space import Config, Unfit, config_of
 
@@ -44,7 +45,8 @@ def assembly(module, target):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(sized(6, full=9)))
+@pytest.mark.slow
 def test_a_suggestion_equals_the_unscheduled_function(family, seed):
     case = draw(family, seed)
     for module in case.functions():
@@ -54,6 +56,7 @@ def test_a_suggestion_equals_the_unscheduled_function(family, seed):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("seed", range(100, 103))
+@pytest.mark.slow
 def test_so_do_the_configs_that_a_search_would_try(family, seed):
     case, rng = draw(family, seed), random.Random(seed)
     for module in case.functions():

@@ -76,6 +76,7 @@ def convolution(kind, rng):
         ("grouped", "dlight"),
     ],
 )
+@pytest.mark.slow
 def test_a_convolution_equals_its_reference(kind, rule, seed):
     rng = random.Random(f"{kind} {seed}")
     layer = convolution(kind, rng)

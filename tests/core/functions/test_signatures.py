@@ -10,6 +10,7 @@ import tvm
 from tvm import te, topi
 
 from tests.support.operators import outputs
+from tests.support.sweeps import sized
 from tests.support.workloads import encoded, outline, text_of, workloads_in
 from tophub_server.compiler.releases.modules import module_of
 from tophub_server.core.functions.graphs import function_of
@@ -80,7 +81,8 @@ def have_one_effect(one, other):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(sized(1, full=20)))
+@pytest.mark.slow
 def test_a_change_of_one_attribute_changes_the_signature_unless_it_changes_nothing(family, seed):
     rng, choices = random.Random(seed), FAMILIES[family]
     options = {name: rng.choice(values) for name, values in choices.items()}

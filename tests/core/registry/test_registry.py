@@ -209,7 +209,7 @@ def test_every_published_key_is_a_known_operator_whose_signature_has_not_drifted
     assert not any(map(BUILTIN.operator_fault, signatures))
     # Stores rebuild their signatures only if the stamp changes: raise one of these with it.
     digest = sum(fingerprint(s.template, s.fields) for s in signatures) % 10**9
-    assert (RULES_VERSION, DERIVATION, digest) == (2, "2", 934538354)
+    assert (RULES_VERSION, DERIVATION, digest) == (2, "3", 934538354)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tophub_server.integrations.meta_schedule import Database
 
 
 @pytest.fixture(autouse=True)
-def own_folders(tmp_path, monkeypatch):
+def own_folders(tmp_path, monkeypatch, records_win):
     monkeypatch.setenv("TOPHUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TOPHUB_SPOOL", str(tmp_path / "spool"))
 

@@ -132,15 +132,15 @@ def test_a_near_miss_names_output_padding(connect):
     assert "another hash" not in reasons(database)
 
 
-def test_a_database_of_an_older_tvm_misses_and_says_why(data, server, package, connect):
+def test_a_database_of_an_older_tvm_is_migrated_and_says_so(data, server, package, connect):
     server.cli("upload", data / "tvm-0.19/samples/metaschedule", "--package", package)
     left, right, k = te.placeholder((32, 32)), te.placeholder((32, 32)), te.reduce_axis((0, 32))
     product = te.compute((32, 32), lambda i, j: te.sum(left[i, k] * right[k, j], k))
     matmul = tvm.IRModule({"main": te.create_prim_func([left, right, product])})
     database = connect()
-    assert database.query_tuning_record(matmul, CPU, "matmul") is None
-    for words in ("same shapes, another hash", "TVM 0.19.0", "renamed GetBlock"):
-        assert words in reasons(database)
+    assert database.query_tuning_record(matmul, CPU, "matmul") is not None
+    assert database.summary().startswith("0 tuned, 1 migrated, 0 ported, 0 missed")
+    assert "under another hash, from TVM 0.19.0" in reasons(database)
 
 
 def test_a_miss_is_logged_and_strict_mode_raises(connect, module, caplog):

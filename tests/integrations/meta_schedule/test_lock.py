@@ -69,6 +69,7 @@ def code_of(database):
 
 @pytest.mark.usefixtures("with_another_function")
 @pytest.mark.parametrize("way", ["suggested", "left to compile_model", "adapted", "unscheduled"])
+@pytest.mark.slow
 def test_a_locked_build_keeps_its_code_when_a_rule_changes(connect, lock, monkeypatch, way):
     if way == "adapted":
         larger = replace(LAYER, data=replace(LAYER.data, shape=(2, *LAYER.data.shape[1:])))

@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -14,6 +15,7 @@ from hypothesis.stateful import (
 )
 
 from tests.support.pages import judge
+from tests.support.sweeps import sized
 from tests.support.trials import transposed, trial
 from tophub_server.core.verdicts import Verdict
 from tophub_server.formats.log import read
@@ -363,6 +365,9 @@ class Package(RuleBasedStateMachine):
         )
 
 
+@pytest.mark.slow
 def test_any_history_serves_what_the_model_says_and_nothing_withdrawn(store):
-    limits = settings(max_examples=15, stateful_step_count=25, phases=[Phase.generate])
+    limits = settings(
+        max_examples=sized(8, full=15), stateful_step_count=25, phases=[Phase.generate]
+    )
     run_state_machine_as_test(lambda: Package(store), settings=limits)

@@ -239,7 +239,7 @@ def test_a_fault_planted_in_tvms_template_refutes_the_record(planted_python, fau
 
 
 def test_a_kernel_that_loops_forever_times_out(planted_python):
-    with legacy_runner(planted_python, timeout=20) as runner:
+    with legacy_runner(planted_python, timeout=12) as runner:
         verdict = judge(runner, cpu_line("endless"))
     assert (verdict.verdict, verdict.evidence) == ("timeout", None)
     assert "while the kernel ran" in verdict.reason

@@ -9,6 +9,7 @@ from tests.support.layers import conv, function_of
 from tests.support.mutants import mutants
 from tests.support.sampled import A100, verdicts_on_samples
 from tests.support.tuning import CPU, GPU, draw, record_of
+from tests.support.workloads import as_of_release
 from tophub_server.autotvm.cuda.program import lower
 from tophub_server.compiler import records as wire
 from tophub_server.core.registry import BUILTIN
@@ -161,19 +162,20 @@ def test_symbolic_shapes_are_unsupported():
     assert (verdict.verdict, verdict.reason) == ("unsupported", "its shapes are symbolic")
 
 
-def test_an_instruction_of_another_tvm_is_unsupported_and_named():
+def test_an_instruction_under_its_former_name_replays():
     module, schedule = row_sums()
     schedule.get_loops("sums")
     (verdict,) = verdicts(stream_of(module, [schedule], CPU).replace(b"GetSBlock", b"GetBlock"))
-    assert verdict.verdict == "unsupported"
-    assert "renamed GetBlock to GetSBlock" in verdict.reason
+    assert verdict.verdict == "correct"
 
 
-def test_a_module_of_an_older_tvm_is_unsupported_and_names_that_tvm(data):
-    stream = b"".join(log.source_chunks(data / "wild/ms_metal_vicuna_may2023"))
-    for verdict in verdicts(stream):
-        assert verdict.verdict == "unsupported"
-        assert "written by TVM 0.13.dev0" in verdict.reason
+def test_a_fault_refutes_no_record_of_another_release():
+    module, schedule = row_sums()
+    schedule.get_loops("sums")
+    broken = stream_of(module, [schedule], CPU).replace(b'["sums"', b'["other"')
+    ours, old = (next(iter(verdicts(each))) for each in (broken, as_of_release(broken, "0.26.0")))
+    assert (ours.verdict, old.verdict) == ("illegal", "unsupported")
+    assert "written by TVM 0.26.0" in old.reason
 
 
 def pipelined(depth=16, scope="shared", stages=(0, 0, 2)):

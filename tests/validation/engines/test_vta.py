@@ -41,10 +41,12 @@ def disagreements(answers):
 
 
 @pytest.mark.parametrize("name", ["published", "random-4x8", "probes"])
+@pytest.mark.slow
 def test_verdicts_and_counters_equal_the_reference_stacks(data, name):
     assert disagreements(vta.answers(data, name)) == []
 
 
+@pytest.mark.slow
 def test_default_configs_get_the_reference_stacks_verdicts_and_counters(data):
     answers = [
         answer
@@ -56,6 +58,7 @@ def test_default_configs_get_the_reference_stacks_verdicts_and_counters(data):
     assert disagreements(answers) == []
 
 
+@pytest.mark.slow
 def test_random_configs_agree_but_for_one_race_that_the_reference_simulator_cannot_see(data):
     [(theirs, ours)] = disagreements(vta.answers(data, "random"))
 
@@ -63,6 +66,7 @@ def test_random_configs_agree_but_for_one_race_that_the_reference_simulator_cann
     assert "no token orders" in ours.reason
 
 
+@pytest.mark.slow
 def test_on_odd_layers_and_other_hardware_nothing_broken_is_called_correct():
     answers = vta.recorded()
 
@@ -75,6 +79,7 @@ def test_on_odd_layers_and_other_hardware_nothing_broken_is_called_correct():
 @pytest.mark.parametrize(
     "model", [vta.PYNQ, PYNQ_4X8, vta.TINY, "sim_1x16_i16w16a32_15_16_19_17"], ids=str
 )
+@pytest.mark.slow
 def test_whatever_the_rules_pass_runs_correctly_and_costs_what_its_plan_says(model):
     rng, ran = random.Random(model), 0
     for _ in range(40):
