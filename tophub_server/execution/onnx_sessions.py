@@ -23,7 +23,10 @@ class Sessions:
         # Its optimisations would put their own reading of the model in place of the file's.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = core_count(), 4
+        # An arena, and weights that are packed, would take memory for speed in a few runs.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         for name, value in (
+            ("disable_prepacking", "1"),
             ("intra_op.allow_spinning", "0"),
             ("model_external_initializers_file_folder_path", weights_folder),
         ):
@@ -58,7 +61,9 @@ class Sessions:
     def _noise(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
         """They are views of one array, since a large model has thousands."""
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-        numbers = self._rng.random(max(sizes.values(), default=0) + _OFFSETS, "float32") * 2 - 1
+        numbers = self._rng.random(max(sizes.values(), default=0) + _OFFSETS, "float32")
+        numbers *= 2
+        numbers -= 1
         return {
             name: numbers[self._rng.integers(_OFFSETS) :][: sizes[name]].reshape(shape)
             for name, shape in shapes.items()

@@ -139,7 +139,7 @@ def _noisy(model: ir.Model, computed: Mapping[str, NamedTensor]) -> ir.Model:
 
 def _disturb(model: ir.Model, graph: ir.Graph, value: ir.Value, tensor: NamedTensor) -> None:
     dtype, spares_whole = tensor.dtype, model.opset_imports.get("", 0) >= _NOISE_OPSET
-    wide_type = code_of("float64" if dtype == "float64" else "float32")
+    wide_type = code_of(wide_dtype := "float64" if dtype == "float64" else "float32")
     uses, producer, added = list(value.uses()), value.producer(), []
     kind, error = producer.op_type if producer else "", float(ml_dtypes.finfo(dtype).eps)
 
@@ -148,20 +148,28 @@ def _disturb(model: ir.Model, graph: ir.Graph, value: ir.Value, tensor: NamedTen
         added[-1].outputs[0].name = f"{value.name}/disturbed/{len(added)}"
         return added[-1].outputs[0]
 
-    def noise(size: float) -> ir.Value:
-        """An input that the child fills with numbers from -1 to 1, times `size`."""
+    def noise(size: ir.Value) -> ir.Value:
+        """`size` times an input that the child fills with numbers from -1 to 1.
+
+        A node that read that input alone would run first, and all their results be held at once.
+        """
         name, shape = f"{value.name}/noise/{len(added)}", tensor.shape
         extents = [extent if isinstance(extent, int) else 1 for extent in shape]
         model.graph.inputs.append(given := ir.val(name, ir.DataType.FLOAT, ir.Shape(extents)))
-        factor = add("Constant", value=ir.tensor(np.float32(size)))
-        return add("Cast", add("Mul", given, factor), to=wide_type)
+        return add(
+            "Mul", size, given if wide_dtype == "float32" else add("Cast", given, to=wide_type)
+        )
+
+    def constant(number: Any) -> ir.Value:
+        return add("Constant", value=ir.tensor(np.array(number, wide_dtype)))
 
     wide = add("Cast", value, to=wide_type)
-    moved = add("Mul", wide, noise(error * _ROUNDINGS[dtype]))
+    moved = noise(add("Mul", wide, constant(error * _ROUNDINGS[dtype])))
     if spares_whole and kind in ("", *_CORRECTLY_ROUNDED, *_EXACT):
         moved = add("Mul", moved, add("Sign", add("Sub", wide, add("Round", wide))))
     if kind in _SATURATING:
-        moved = add("Add", moved, noise(float(np.finfo("float32").eps)))
+        everywhere = add("Add", add("Mul", moved, constant(0)), constant(np.finfo("float32").eps))
+        moved = add("Add", moved, noise(everywhere))
     moved = add("Add", wide, moved)
     if spares_whole:  # An infinity would have become a NaN.
         moved = add("Where", add("Equal", moved, moved), moved, wide)
