@@ -9,6 +9,7 @@ from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from tophub_server.compiler import traces
 from tophub_server.formats import meta_schedule
+from tophub_server.formats.meta_schedule.workloads import workload_line
 
 
 def target_text(target: Any) -> str:
@@ -37,7 +38,7 @@ def stream(records: Iterable[Any]) -> bytes:
     for record in records:
         if record.workload not in lines:
             name, module = map(str, record.workload.as_json())
-            lines[record.workload] = meta_schedule.workload_line(name, module)
+            lines[record.workload] = workload_line(name, module)
         index = indices.setdefault(lines[record.workload], len(indices))
         trials.append(meta_schedule.record_line(index, _trial(record)))
     return b"".join(line + b"\n" for line in (*indices, *trials))

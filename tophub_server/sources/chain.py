@@ -15,7 +15,8 @@ from tophub_server.core.findings import Finding
 from tophub_server.sources.checks import RecordChecks
 from tophub_server.sources.lock import Lock
 from tophub_server.sources.lookups import DRAFT, Lookups
-from tophub_server.sources.packages import Neighbours, Packages
+from tophub_server.sources.neighbours import Neighbours
+from tophub_server.sources.packages import Packages
 from tophub_server.sources.ports import Ports
 from tophub_server.sources.rivalry import Rivalry
 from tophub_server.sources.trials import OwnTrials

@@ -1,8 +1,8 @@
-"""The records that were tuned for a kernel, and those of nearby shapes, from a server."""
+"""The records that were tuned for a kernel, from a server."""
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import tvm
@@ -11,7 +11,7 @@ from tvm.s_tir.meta_schedule.database import MemoryDatabase
 from tophub_server.autotvm.port import gpu
 from tophub_server.autotvm.port.fusion import NotPortable
 from tophub_server.client import TopHubError
-from tophub_server.compiler import adaptation, traces
+from tophub_server.compiler import traces
 from tophub_server.compiler.kernels import Kernel
 from tophub_server.compiler.plan import RECORDED, Offer, Source
 from tophub_server.compiler.rules.space import is_tuned_by_us
@@ -189,7 +189,7 @@ class Packages(Source):
             raise NotPortable(check.verdict.reason)
         if offer.fit != "own" and check.verdict.evidence == "device":
             check = replace(check, verdict=replace(check.verdict, evidence="host"))
-        findings = _findings(check, result, place(result), self._lookups)
+        findings = reported(check, result, place(result), self._lookups)
         if check.trace is None:
             return [*findings]
         schedule, module = check.schedule(kernel, stored)
@@ -204,39 +204,6 @@ class Packages(Source):
         if result["record"].get("module", name.hex()) != name.hex():
             raise NotPortable("its draft changed while it was read")
         return list(json.loads(whole.modules[name]))
-
-
-@dataclass(frozen=True)
-class Neighbours(Source):
-    """The records of nearby shapes, adapted."""
-
-    lookups: Lookups
-    checks: RecordChecks
-
-    def offers(self, kernel: Kernel) -> Iterator[Offer | Finding]:
-        return self.lookups.forgiving(self._adapted(kernel))
-
-    def _adapted(self, kernel: Kernel) -> Iterator[Offer | Finding]:
-        for neighbour in self.lookups.function(kernel, self.lookups.versions(kernel))["nearby"]:
-            described = freeze(neighbour["record"]["described"])
-            if not (described and kernel.described):
-                continue
-            if not adaptation.is_nearby(described, kernel.described):
-                continue
-            stored = StoredTrace(neighbour["record"]["tuning_record"][0], adapts=True)
-            if traces.uses_intrinsics(stored.trace):
-                message = f"{place(neighbour)} cannot be adapted: it has a tensor intrinsic"
-                yield Finding("not_adaptable", "info", message, neighbour["source"]["line"])
-                continue
-            check, source = self.checks.of(kernel, stored), f"{place(neighbour)}, adapted"
-            if check.verdict.code == "replay_failed":
-                message = f"{place(neighbour)} cannot be adapted: {check.verdict.reason}"
-                yield Finding("not_adaptable", "info", message, neighbour["source"]["line"])
-                continue
-            yield from _findings(check, neighbour, source, self.lookups)
-            if check.trace is not None:
-                schedule, _ = check.schedule(kernel, stored)
-                yield Offer("suggested", source, schedule, is_proven=False)
 
 
 def _anchor_hash(kernel: Kernel) -> str:
@@ -267,7 +234,8 @@ def _offer(result: Result, kernel: Kernel) -> Offer:
     )
 
 
-def _findings(check: RecordCheck, result: Result, source: str, lookups: Lookups) -> list[Finding]:
+def reported(check: RecordCheck, result: Result, source: str, lookups: Lookups) -> list[Finding]:
+    """The findings of a record's check. The server is told if the record is at fault."""
     findings = check.findings(source, result["source"]["line"])
     if not check.is_reportable:
         return findings

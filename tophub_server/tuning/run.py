@@ -13,7 +13,8 @@ from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.tuned import Skipped, Tuned
 from tophub_server.execution.protocol import CallFailed
-from tophub_server.formats.meta_schedule import META_SCHEDULE, writer_of
+from tophub_server.formats.meta_schedule import META_SCHEDULE
+from tophub_server.formats.meta_schedule.workloads import writer_of
 from tophub_server.tuning.incumbents import incumbent, own_source
 from tophub_server.tuning.misses import Claims
 from tophub_server.tuning.placements import NotHere, Placement, placement_for

@@ -14,7 +14,7 @@ from tophub_server.core.records.keys import freeze
 from tophub_server.core.registry import Registry
 from tophub_server.core.targets import parse_target
 from tophub_server.core.targets.devices import device_of
-from tophub_server.formats import meta_schedule
+from tophub_server.formats.meta_schedule.workloads import checked_workload
 from tophub_server.service.errors import NotFound
 from tophub_server.service.lookups.answers import Result
 from tophub_server.service.lookups.cached import Ask, Lookups, Scope
@@ -142,7 +142,7 @@ class MissList:
 
     def keep_function(self, text: bytes, by: str) -> None:
         """Stores a function, checking only its form. Whoever runs it works out its hash again."""
-        name, line = meta_schedule.checked_workload(text)
+        name, line = checked_workload(text)
         with self._database.writing() as connection:
             misses.keep_function(connection, name, line, by, self._capacity)
 

@@ -13,7 +13,7 @@ from tophub_server.compiler import traces
 from tophub_server.compiler.releases.modules import module_of
 from tophub_server.core.functions.graphs import function_of
 from tophub_server.core.functions.tree import Unreadable
-from tophub_server.formats.meta_schedule import writer_of
+from tophub_server.formats.meta_schedule.workloads import writer_of
 from tophub_server.validation.failures import RecordFailed, Unsupported
 
 _EQUALITIES = ("structural", "anchor-block", "ignore-tensor")

@@ -8,46 +8,44 @@ A workload line that follows a record starts another database, so streams can be
 A module is a program. It is read as data, for its signature, and never run.
 """
 
-import base64
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from threading import Lock
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
-from cachetools import LRUCache, cached
 
-from tophub_server.core.errors import BadInput, TooLarge
+from tophub_server.core.errors import BadInput
 from tophub_server.core.findings import FieldDifference, Finding
-from tophub_server.core.functions.graphs import function_of
-from tophub_server.core.functions.outlines import outline_of
-from tophub_server.core.functions.tree import Unreadable
 from tophub_server.core.lint import allowed
 from tophub_server.core.records import Config, Knob, Record, line_digest
 from tophub_server.core.records.hashed import FUNCTION, INSTRUCTIONS, release_of
-from tophub_server.core.records.keys import Key, checked_text, freeze, parse_workload
+from tophub_server.core.records.keys import Key, checked_text, freeze
 from tophub_server.core.records.traits import Traits
 from tophub_server.core.registry import Release
 from tophub_server.formats.base import GAP, Decoder, LogFormat
 from tophub_server.formats.json_lines import load
+from tophub_server.formats.meta_schedule.workloads import (
+    WORKLOAD_START,
+    Workload,
+    parse,
+    read_workload,
+    without_description,
+    workload_line,
+)
 
 META_SCHEDULE = "meta_schedule"
 WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 OTHER_RELEASE = "other_release"
-MAX_WORKLOAD_BYTES = 16 << 20
 FAILED_COST = 1e10
 UNKNOWN_TARGET = '{"keys":["unknown"],"kind":"unknown"}'
 
-_WORKLOAD_START = re.compile(rb'\s*\[\s*"')
 _RECORD_START = re.compile(rb"\s*\[\s*(-?\d{1,18})")
-_TVM_VERSION = re.compile(rb'"tvm_version":\s*"([\w.+-]{1,64})"')
 
 _Instruction = tuple[str, list[Any], list[Any], list[Any]]
 _Trace = tuple[list[_Instruction], list[tuple[int, Any]]]
-_T = TypeVar("_T")
 
 
 class _Trial(NamedTuple):
@@ -57,21 +55,10 @@ class _Trial(NamedTuple):
     arguments: list[Any] | None
 
 
-class _Workload(msgspec.Struct, frozen=True):
-    module: str
-    """The digest of the workload line, in hexadecimal."""
-    hash: str
-    tvm_version: str | None
-    described: Key | None
-    """The third element of the workload line."""
-    outline: tuple[Key, Key] | str | None = None
-    """That of the module's function, or why it has none."""
-
-
 class _Stored(msgspec.Struct):
     """A record's `text`, which needs no other line to be read."""
 
-    workload: _Workload
+    workload: Workload
     trial: msgspec.Raw
 
 
@@ -81,7 +68,7 @@ class _DatabaseDecoder(Decoder):
     def __init__(self) -> None:
         super().__init__(decode)
         self._place = 0
-        self._workloads: list[_Workload | None] = []
+        self._workloads: list[Workload | None] = []
         self._countable: int | None = None
         self._in_records = False
         self._workload_lines = 0
@@ -92,7 +79,7 @@ class _DatabaseDecoder(Decoder):
         return self._place
 
     def feed(self, text: bytes, line: int) -> Record | None:
-        if _WORKLOAD_START.match(text):
+        if WORKLOAD_START.match(text):
             self._feed_workload(text, line)
             return None
         if self._in_records or _RECORD_START.match(text):
@@ -111,7 +98,7 @@ class _DatabaseDecoder(Decoder):
         self._last_line, self._place = line, self._workload_lines
         self._workloads.append(None)
         try:
-            workload, module = _read_workload(text)
+            workload, module = read_workload(text)
         except BadInput as error:
             raise type(error)(f"in {WORKLOAD_FILE}: {error}") from None
         self._workloads[-1] = workload
@@ -120,7 +107,7 @@ class _DatabaseDecoder(Decoder):
     def _feed_record(self, text: bytes, line: int) -> Record:
         self._in_records = True
         self._last_line, self._place = line, line - self._workload_lines
-        index, trial = _parse(text, tuple[int, msgspec.Raw], "tuning record")
+        index, trial = parse(text, tuple[int, msgspec.Raw], "tuning record")
         if not self._workloads:
             raise BadInput(f"a tuning record needs the lines of {WORKLOAD_FILE} before it")
         if self._countable is not None and index >= self._countable:
@@ -142,7 +129,7 @@ class _DatabaseDecoder(Decoder):
 def decode(text: bytes, line: int = 0) -> Record:
     """Read a record's `text` back."""
     stored = _stored(text)
-    trace, run_secs, target, arguments = _parse(stored.trial, _Trial, "tuning record")
+    trace, run_secs, target, arguments = parse(stored.trial, _Trial, "tuning record")
     costs = tuple(FAILED_COST if cost is None else cost for cost in run_secs or ())
     if any(cost < 0 for cost in costs):
         raise BadInput("a cost is negative")
@@ -175,7 +162,7 @@ def forbidden(record: Record) -> Finding | None:
 
 @lru_cache(maxsize=1024)
 def _forbidden(text: bytes) -> str | None:
-    return allowed.forbidden(_parse(_stored(text).trial, _Trial, "tuning record").trace)
+    return allowed.forbidden(parse(_stored(text).trial, _Trial, "tuning record").trace)
 
 
 def to_json(record: Record) -> dict[str, Any]:
@@ -194,23 +181,10 @@ def to_json(record: Record) -> dict[str, Any]:
 def retargeted(record: Record, target: str) -> Record:
     """The same trial for another target, given as JSON text."""
     stored = _stored(record.text)
-    parts = _parse(stored.trial, list[msgspec.Raw], "tuning record")
-    parts[2] = msgspec.Raw(msgspec.json.encode(_parse(target.encode(), dict[str, Any], "target")))
+    parts = parse(stored.trial, list[msgspec.Raw], "tuning record")
+    parts[2] = msgspec.Raw(msgspec.json.encode(parse(target.encode(), dict[str, Any], "target")))
     trial = msgspec.Raw(msgspec.json.encode(parts))
     return decode(msgspec.json.encode(_Stored(stored.workload, trial)), record.line)
-
-
-def workload_line(structural_hash: str, module: str, described: Key | None = None) -> bytes:
-    parts = (structural_hash, module, described) if described else (structural_hash, module)
-    return msgspec.json.encode(parts)
-
-
-def checked_workload(text: bytes) -> tuple[str, bytes]:
-    """The hash of a workload line, and the line as TVM reads it."""
-    if not _WORKLOAD_START.match(text):
-        raise BadInput("a workload is a hash and a module, both strings")
-    workload, line = _read_workload(text)
-    return workload.hash, line
 
 
 def record_line(index: int, trial: Any) -> bytes:
@@ -242,10 +216,10 @@ def split(stream: bytes) -> tuple[bytes, bytes]:
     records: list[bytes] = []
     first_index, in_records = 0, False
     for text in stream.splitlines(keepends=True):
-        if _WORKLOAD_START.match(text):
+        if WORKLOAD_START.match(text):
             if in_records:
                 first_index, in_records = sum(1 for line in workloads if line.strip()), False
-            workloads.append(_without_description(text))
+            workloads.append(without_description(text))
         elif start := _RECORD_START.match(text):
             in_records = True
             if first_index:
@@ -305,7 +279,7 @@ class MetaSchedule(LogFormat):
     save = staticmethod(write_database)
 
     def detect(self, text: bytes) -> bool:
-        return bool(_WORKLOAD_START.match(text) or _RECORD_START.match(text))
+        return bool(WORKLOAD_START.match(text) or _RECORD_START.match(text))
 
     def decoder(self) -> Decoder:
         return _DatabaseDecoder()
@@ -316,7 +290,7 @@ class MetaSchedule(LogFormat):
 
     def renewed(self, text: bytes, attachment: Callable[[bytes], bytes]) -> bytes:
         stored = _stored(text)
-        workload, _ = _read_workload(attachment(bytes.fromhex(stored.workload.module)))
+        workload, _ = read_workload(attachment(bytes.fromhex(stored.workload.module)))
         renewed = msgspec.structs.replace(stored.workload, outline=workload.outline)
         return msgspec.json.encode(_Stored(renewed, stored.trial))
 
@@ -350,62 +324,8 @@ def _plain_or_zipped(path: Path) -> Path:
     return zipped if zipped.is_file() and not path.is_file() else path
 
 
-def _parse(text: bytes | msgspec.Raw, shape: type[_T], what: str) -> _T:
-    try:
-        return msgspec.json.decode(text, type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        load(bytes(text))  # Names the cause if this is not JSON at all.
-        raise BadInput(f"not a MetaSchedule {what}: {error}") from None
-
-
 def _stored(text: bytes) -> _Stored:
-    return _parse(text, _Stored, "record")
-
-
-def _read_workload(text: bytes) -> tuple[_Workload, bytes]:
-    if len(text) > MAX_WORKLOAD_BYTES:
-        raise TooLarge(f"a workload is longer than {MAX_WORKLOAD_BYTES >> 20} MiB")
-    parts = _parse(text, list[Any], "workload")
-    if len(parts) not in (2, 3) or not isinstance(parts[1], str):
-        raise BadInput("a workload is a hash and a module, both strings")
-    structural_hash, encoded = parts[:2]
-    if not re.fullmatch(r"-?[0-9]{1,20}", structural_hash):
-        raise BadInput("the workload's hash is not a 64-bit number")
-    described = parse_workload(parts[2]) if len(parts) == 3 else None
-    module = workload_line(structural_hash, encoded) if described else text
-    digest = line_digest(module).hex()
-    writer, outline = writer_of(encoded), _outline(encoded)
-    return _Workload(digest, structural_hash, writer, described, outline), module
-
-
-@cached(LRUCache(4096), key=lambda encoded: line_digest(encoded.encode()), lock=Lock())
-def _outline(encoded: str) -> tuple[Key, Key] | str:
-    """A log is read several times as it is published."""
-    try:
-        function, described = outline_of(function_of(encoded))
-    except Unreadable as flaw:
-        return str(flaw)
-    return function, described
-
-
-def writer_of(encoded: str) -> str | None:
-    """The TVM version, which is the last field of a module's JSON."""
-    try:
-        module = base64.b64decode(encoded, validate=True)
-    except ValueError:
-        raise BadInput("the module is not base64") from None
-    if len(module) < 8 or int.from_bytes(module[:8], "little") != len(module) - 8:
-        raise BadInput("the module is not as long as its header says")
-    version = _TVM_VERSION.search(module[-512:])
-    return version[1].decode() if version else None
-
-
-def _without_description(text: bytes) -> bytes:
-    try:
-        parts = _parse(text, list[Any], "workload")
-    except BadInput:
-        return text
-    return workload_line(parts[0], parts[1]) + b"\n" if len(parts) == 3 else text
+    return parse(text, _Stored, "record")
 
 
 def _target_text(target: dict[str, Any] | str | None) -> str:
