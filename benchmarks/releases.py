@@ -10,10 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import onnx
-
+from benchmarks import exports
 from benchmarks.harness import ROOT, Row
-from benchmarks.model_zoo import MODELS
 from tests.support.servers import Server
 from tophub_server.core.functions.graphs import function_of
 from tophub_server.core.functions.outlines import outline_of
@@ -25,7 +23,7 @@ _OLD_PYTHON = Path(os.environ.get("TOPHUB_TEST_TVM026_PYTHON", ROOT / ".venv-tvm
 def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(os.environ.get("TOPHUB_BENCH_KEEP") or name)
-        model, tuned = folder / "resnet18.onnx", folder / "tuned-by-0.26"
+        model, tuned = exports.path_of("resnet18_open"), folder / "tuned-by-0.26"
         with Server(Path(name, "server"), "--no-starter") as server:
 
             def stock(python: object, *arguments: object) -> str:
@@ -34,7 +32,6 @@ def measure() -> Iterator[Row]:
                 printed = subprocess.check_output([*map(str, command)], env=environment, text=True)
                 return printed.splitlines()[-1]
 
-            onnx.save(MODELS["ResNet-18"](), model)
             if not tuned.exists():
                 stock(_OLD_PYTHON, "tune", model, tuned)
             server.cli("upload", tuned, "--package", "old").check_returncode()

@@ -16,14 +16,12 @@ from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.relax_integration import compile_relax, tune_relax
 
 TARGET = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 1})
-TRIALS = 12
+TRIALS = 4
 """For each function."""
 
 
-def fused(path):
-    module, passes = from_onnx(onnx.load(path)), relax.transform
-    with TARGET, tvm.transform.PassContext(opt_level=3):
-        return relax.get_pipeline("zero")(passes.DecomposeOpsForInference()(module))
+def imported(path):
+    return from_onnx(onnx.load(path), {"image": [1, 3, 224, 224]})
 
 
 def tune(path, folder):
@@ -32,7 +30,9 @@ def tune(path, folder):
     runner = meta_schedule.runner.LocalRunner(timeout_sec=60, evaluator_config=evaluator)
     limits = {"max_trials_per_task": TRIALS, "num_trials_per_iter": TRIALS}
     tools = {"builder": builder, "runner": runner, "strategy": "replay-trace", "seed": 1}
-    tune_relax(fused(path), {}, TARGET, folder, 10**6, **limits, **tools)
+    with TARGET:
+        fused = relax.get_pipeline("zero")(imported(path))
+    tune_relax(fused, {}, TARGET, folder, 10**6, **limits, **tools)
 
 
 def seconds(path, source=None):
@@ -43,7 +43,7 @@ def seconds(path, source=None):
         from tophub_server.integrations.meta_schedule import Database
 
         database = Database(source, port=False)
-    module = fused(path)
+    module = imported(path)
     main = relax.VirtualMachine(compile_relax(database, module, TARGET, None), tvm.cpu())["main"]
     shape = [int(extent) for extent in module["main"].params[0].ty.shape]
     image = tvm.runtime.tensor(np.random.default_rng(0).standard_normal(shape, "float32"))

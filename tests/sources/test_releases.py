@@ -76,9 +76,9 @@ def assert_computes(executable, model):
 
 
 @pytest.mark.parametrize("release", OLD)
-def test_a_database_serves_the_functions_of_another_release(hub, model, fused, release):
+def test_a_database_serves_the_functions_of_another_release(hub, model, release):
     database = Database(f"tvm{release[2:]}", client=Client(hub.url, hub.token), port=False)
-    assert_computes(compile_relax(database, fused, TARGET, None), model)
+    assert_computes(compile_relax(database, from_onnx(model), TARGET, None), model)
 
     migrated = [each for each in database.outcomes if each.status == "migrated"]
     assert (len(migrated), len(database.outcomes)) == (OLD[release], 5)
@@ -105,13 +105,15 @@ def test_tvms_own_database_finds_what_is_migrated(
     assert (run.returncode, len(errors)) == ((1, 3) if release == "0.19" else (0, 0))
     assert all(each["fields"][0]["name"] == "output_padding" for each in errors)
 
+    hashes = [{name for name, _ in workloads_in(f)} for f in (tmp_path, data / "releases/0.27")]
+    assert hashes[0] <= hashes[1]
     database = JSONDatabase(work_dir=str(tmp_path))
     found = [
         database.query_tuning_record(each.module, TARGET, "main") for each in kernels_of(fused)
     ]
     assert sum(each is not None for each in found) == OLD[release]
     assert len(database) == OLD[release] * (3 if command == "migrate" else 1)
-    assert_computes(compile_relax(database, fused, TARGET, None), model)
+    assert_computes(compile_relax(database, from_onnx(model), TARGET, None), model)
 
 
 @pytest.mark.parametrize(
