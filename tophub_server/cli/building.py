@@ -92,16 +92,18 @@ def _build(
     timed = next(inputs.seeded(model)) if timed is None and request.times else timed
     if request.output:
         on_stage("Linking")
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        # What is checked is the file itself, where that can run here.
+        is_loaded = bool(device and (check or request.times)) and not _is_archive(request.output)
+        if is_loaded:  # Linking takes twice the weights for a moment, and loading four times.
+            built = replace(built, parts=replace(built.parts, module=None))
+            model.drop_module()
         _free_memory()
-        library = _link(
-            built, request.output, Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        )
-    if library and library.suffix == ".so" and device and (check or request.times):
-        # What is checked is the file itself. Loading it takes four times its size for a moment.
-        built = Built(None, built.plan, replace(built.parts, module=None))
-        model.drop_module()
-        _free_memory()
-        built = replace(built, executable=tvm.runtime.load_module(str(library)))
+        library = _link(built, request.output, folder)
+        if is_loaded:
+            built = replace(built, executable=None)
+            _free_memory()
+            built = replace(built, executable=tvm.runtime.load_module(str(library)))
 
     report, refusal = BuildReport(built.plan, model.inputs, model.outputs), None
     with _failure_to_run(request.model):
@@ -226,8 +228,12 @@ def _failure_to_run(path: Path) -> Iterator[None]:
         raise BadInput(f"{path}: the library fails: {traces.cause(error)}") from None
 
 
+def _is_archive(output: Path) -> bool:
+    return output.suffix.lower() == ".tar"
+
+
 def _link(built: Built, output: Path, folder: Path) -> Path:
-    library = folder / ("model.tar" if output.suffix.lower() == ".tar" else "model.so")
+    library = folder / ("model.tar" if _is_archive(output) else "model.so")
     try:
         linking.link(built.executable, built.parts.target, library)
     except (RuntimeError, ValueError, AssertionError) as error:

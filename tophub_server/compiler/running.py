@@ -41,10 +41,19 @@ def largest_tensor(module: Any) -> int:
 class Run:
     """An executable, ready to be called on the same inputs again and again."""
 
-    def __init__(self, executable: Any, inputs: Sequence[NDArray[Any]], device: Any = None) -> None:
+    def __init__(
+        self,
+        executable: Any,
+        inputs: Sequence[NDArray[Any]],
+        device: Any = None,
+        pools: bool = True,
+    ) -> None:
+        """With `pools`, the memory of its tensors is kept for later runs, and never given back."""
         self._executable, self._device = executable, device or tvm.cpu()
         self._inputs = [tvm.runtime.tensor(each, self._device) for each in inputs]
-        self._main = relax.VirtualMachine(executable, self._device)["main"]
+        self._main = relax.VirtualMachine(executable, self._device, "pooled" if pools else "naive")[
+            "main"
+        ]
 
     def __call__(self) -> Any:
         result = self._main(*self._inputs)

@@ -73,7 +73,7 @@ class Check:
         for name, values in self.inputs.items():
             expected = self._expected[name]
             try:
-                ours = running.Run(executable, values, device).outputs()
+                ours = running.Run(executable, values, device, pools=False).outputs()
             except traces.TVM_ERRORS as error:
                 worst = Difference(np.inf, 0.0, f"the library fails: {traces.cause(error)}"), ""
                 break
