@@ -207,6 +207,14 @@ def test_another_epilogue_is_a_near_miss_that_names_the_stages(dense, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("function", [["function"], ["function", 1], ["f", [], None, 1.5], 7, {}])
+def test_a_signature_of_another_form_is_refused_or_misses(hub, function):
+    query = {"target": "llvm", "workload": ["meta_schedule", "1"], "function": function}
+    query["described"] = ["prim_func", *[["TENSOR", [1, 32, 14, 12], "float32"]] * 2]
+    answer = hub.http.post("/v1/lookup", json={"package": "tvm27", "queries": [query]})
+    assert answer.is_client_error or answer.json()["results"][0]["status"] == "miss"
+
+
 def test_a_package_that_is_pulled_and_uploaded_keeps_its_signatures(hub, tmp_path):
     hub.cli("pull", "tvm27", "-o", tmp_path).check_returncode()
     hub.cli("upload", tmp_path, "--package", "again").check_returncode()

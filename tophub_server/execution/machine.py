@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -51,3 +52,11 @@ def _groups(controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             own = Path(group.lstrip("/"))
             yield from (CGROUPS / controllers / each for each in (own, *own.parents))
+
+
+def is_another_tvm(version: str | None) -> bool:
+    """Whether the TVM that is installed here is known to be another. It is not imported."""
+    try:
+        return version != metadata.version("apache-tvm")
+    except metadata.PackageNotFoundError:
+        return False

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from importlib import metadata
 from typing import Any
 
 from tophub_server.client import Client, ServerError
@@ -12,6 +11,7 @@ from tophub_server.core.errors import BadInput
 from tophub_server.core.records.hashed import is_hashed
 from tophub_server.core.records.traits import traits_of
 from tophub_server.core.tuned import Skipped, Tuned
+from tophub_server.execution.machine import is_another_tvm
 from tophub_server.execution.protocol import CallFailed
 from tophub_server.formats.meta_schedule import META_SCHEDULE
 from tophub_server.formats.meta_schedule.workloads import writer_of
@@ -142,8 +142,8 @@ def _obstacle(kernel: KernelToTune, options: TuningOptions) -> str | None:
     if not kernel.function:
         return "its function is not known; build with a token to send it"
     # TVM's loader can crash on the module of another release.
-    writer, here = writer_of(json.loads(kernel.function)[1]), metadata.version("apache-tvm")
-    return None if writer == here else f"its function is of TVM {writer}, and this is {here}"
+    writer = writer_of(json.loads(kernel.function)[1])
+    return f"its function is of another TVM, {writer}" if is_another_tvm(writer) else None
 
 
 def _seconds_to_check(searches: Sequence[KernelSearch]) -> float:

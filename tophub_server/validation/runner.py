@@ -23,7 +23,12 @@ from tophub_server.execution.children import (
     Terminated,
     clean_environment,
 )
-from tophub_server.execution.machine import child_count, child_memory_mib, core_count
+from tophub_server.execution.machine import (
+    child_count,
+    child_memory_mib,
+    core_count,
+    is_another_tvm,
+)
 from tophub_server.execution.protocol import CallFailed
 from tophub_server.validation.case import ValidationOptions
 from tophub_server.validation.journal import Journal, circumstances
@@ -149,6 +154,12 @@ class Runner(AbstractContextManager["Runner"]):
         verdict, doubtful = self._attempt(work, fresh=False)
         if doubtful:
             verdict, _ = self._attempt(work, fresh=True)
+        writer = work.case.record.tvm_version
+        if verdict.verdict in FAULTS and work.engine == "meta_schedule" and is_another_tvm(writer):
+            # What ran is our rendering of its module, so the fault may be ours or this release's.
+            reason = f"{verdict.reason}; it was written by TVM {writer or 'of an unknown version'}"
+            if verdict.code != "forbidden_instruction":
+                verdict = Verdict.of("other_release", None, reason)
         if verdict.verdict in FAULTS and verdict.evidence:
             verdict.metrics["rules_version"] = RULES_VERSION
         return replace(verdict, engine="legacy" if work.engine == "legacy" else "current")

@@ -173,7 +173,9 @@ def test_a_fault_refutes_no_record_of_another_release():
     module, schedule = row_sums()
     schedule.get_loops("sums")
     broken = stream_of(module, [schedule], CPU).replace(b'["sums"', b'["other"')
-    ours, old = (next(iter(verdicts(each))) for each in (broken, as_of_release(broken, "0.26.0")))
+    both = log.read([broken + as_of_release(broken, "0.26.0")])
+    with Runner(RunnerSettings(jobs=1)) as runner:
+        ours, old = runner.validate(both.records, both.modules)
     assert (ours.verdict, old.verdict) == ("illegal", "unsupported")
     assert "written by TVM 0.26.0" in old.reason
 

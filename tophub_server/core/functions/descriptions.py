@@ -16,6 +16,7 @@ from tophub_server.core.functions.product import Product, Reduction
 from tophub_server.core.functions.tree import Function
 from tophub_server.core.operators.conv import Conv
 from tophub_server.core.operators.conv_transpose import ConvTranspose
+from tophub_server.core.operators.family import Impossible, Unreadable
 from tophub_server.core.operators.matmul import BatchMatmul, Dense
 from tophub_server.core.operators.signatures import Tensor
 from tophub_server.core.records.keys import Key
@@ -26,7 +27,7 @@ _POOLS = {"Max": "max", "Add": "sum"}
 
 def of(function: Function) -> Key | None:
     for describe in (_convolution, _matrix_product, _pool):
-        with suppress(*UNRECOGNISED):
+        with suppress(*UNRECOGNISED, Unreadable, Impossible):
             return describe(function)
     return None
 

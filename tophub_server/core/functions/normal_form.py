@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import NamedTuple
 
-from tophub_server.core.functions.tree import Buffer, Expression, Function, Stage, Step
+from tophub_server.core.functions.tree import Buffer, Expression, Function, Stage, Step, Unreadable
 
 _LONGEST = 200
+_MOST_FORMS = 200_000
 _LARGEST = 1 << 128
 _SYMMETRIC = ("Add", "Mul", "Min", "Max", "EQ", "NE", "And", "Or")
 _AT_LEAST_ZERO = {"LT": (-1, -1), "LE": (-1, 0), "GT": (1, -1), "GE": (1, 0)}
@@ -57,6 +58,7 @@ class NormalForm:
         self._contents: dict[Buffer, str] = {}
         """What each buffer holds by now: a digest of all that led to it."""
         self._known: dict[Expression, _Index | str] = {}
+        self._forms = 0
         for at, operand in enumerate(function.operands):
             self._contents[operand] = f"operand{at}{self._type(operand)}"
         self.stages = [self._stage(stage) for stage in function.stages]
@@ -93,6 +95,9 @@ class NormalForm:
 
     def _form(self, expression: Expression) -> _Index | str:
         if (known := self._known.get(expression)) is None:
+            self._forms += 1  # Many stages may share one large expression.
+            if self._forms > _MOST_FORMS:
+                raise Unreadable(f"its stages have more than {_MOST_FORMS:,} parts")
             known = self._known[expression] = self._new_form(expression)
         return known
 

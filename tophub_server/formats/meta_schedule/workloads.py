@@ -97,4 +97,6 @@ def _outline(encoded: str) -> tuple[Key, Key] | str:
         function, described = outline_of(function_of(encoded))
     except Unreadable as flaw:
         return str(flaw)
+    except RecursionError:
+        return "the shapes of its buffers nest too deep"
     return function, described

@@ -121,6 +121,8 @@ def make_query(
                 raise TooLarge(
                     f"a key of {each[0]} has at most {most} arguments, not {len(each) - 1:,}"
                 )
+    if function and len(function) < 2:
+        raise BadInput("`function` must be the signature of a function, as a record has it")
     function = function if traits_of(key[0]).is_program else None
     meaning = meaning_of(key, function)
     signature = (signatures and signatures.get(meaning)) or registry.signature(meaning)

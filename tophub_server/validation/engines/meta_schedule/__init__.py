@@ -1,7 +1,7 @@
 """Validates a MetaSchedule record: replay its trace, and compare with the unscheduled function.
 
-A bad verdict here refutes the record. So whatever may be due to another TVM release, or to a
-machine that lacks the record's instructions, is `unsupported`.
+A bad verdict here refutes the record. So whatever may be due to a machine that lacks the record's
+instructions is `unsupported`, and the runner says the same of any fault of another TVM's record.
 """
 
 import json
@@ -32,20 +32,8 @@ def _replay(case: Case) -> Verdict:
         return Verdict.of("forbidden_instruction", "static", finding.message)
     if case.module is None:
         raise Unsupported("unreadable_record", "the record's workload is not at hand")
-    if case.record.tvm_version == tvm.__version__:
-        return _judged(case, case.module)
-    # What runs is our rendering of its module, so a fault may be ours or this release's.
-    verdict = refusals_as_verdicts(_judged)(case, case.module)
-    if verdict.verdict in ("correct", "unsupported"):
-        return verdict
-    writer = case.record.tvm_version or "of an unknown version"
-    reason = f"{verdict.reason}; it was written by TVM {writer}, and this is {tvm.__version__}"
-    raise Unsupported("other_release", reason)
-
-
-def _judged(case: Case, workload: bytes) -> Verdict:
     try:
-        module = _load(workload)
+        module = _load(case.module)
     except traces.TVM_ERRORS as error:
         reason = f"its module does not load ({traces.cause(error)})"
         raise Unsupported("unreadable_record", reason) from None
@@ -60,9 +48,9 @@ def _judged(case: Case, workload: bytes) -> Verdict:
         return Verdict.of("replay_failed", "static", reason)
 
     if "gpu" in case.target.keys:
-        verdict = gpu.judge(schedule.mod, _known_answer(workload, case.options.seed), case)
+        verdict = gpu.judge(schedule.mod, _known_answer(case.module, case.options.seed), case)
     elif case.target.kind in ("llvm", "c"):
-        known = _known_answer(workload, case.options.seed)
+        known = _known_answer(case.module, case.options.seed)
         verdict = cpu.judge(schedule.mod, module["main"], known, case)
     else:
         reason = f"its trace replays, but no engine runs {case.target.kind} targets"
