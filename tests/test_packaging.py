@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.model_zoo import Graph
 from tests.support.servers import Server
+from tests.support.sweeps import sized
 
 PIP = (sys.executable, "-m", "pip", "--quiet")
 
@@ -29,7 +30,7 @@ def git_url(root, _):
     return f"git+{root.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", sized([wheel], full=[wheel, git_url]))
 @pytest.mark.slow
 def test_an_installed_copy_serves_and_builds_from_another_folder(source, tmp_path, pytestconfig):
     home = tmp_path / "environment"

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.servers import clean_environment
+from tests.support.sweeps import sized
 from tophub_server.core.errors import BadInput
 from tophub_server.store.database import Database
 
@@ -26,7 +27,7 @@ def test_the_store_works_on_sqlite_3_34(pytestconfig):
     if not python("print(sqlite3.sqlite_version)").stdout.startswith("3.34"):
         pytest.skip("no SQLite 3.34 that this Python can load; `.ci/run` installs one")
     suites = [f"tests/store/test_{name}.py" for name in ("contract", "schema", "jobs")]
-    suites += ["tests/service/publishing/test_drafts.py"]
+    suites += sized([], full=["tests/service/publishing/test_drafts.py"])
     run = python("import pytest; sys.exit(pytest.main())", "-q", "-k", "not postgres", *suites)
     assert run.returncode == 0, run.stdout[-4000:]
 

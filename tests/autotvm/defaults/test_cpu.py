@@ -4,6 +4,7 @@ import random
 import pytest
 
 from tests.support import cpu
+from tests.support.sweeps import sized
 from tophub_server.autotvm.defaults.cpu import adapt
 from tophub_server.core.records import Config, Knob, Record
 from tophub_server.core.registry import BUILTIN
@@ -43,11 +44,11 @@ def random_workload(rng, template):
 
 @pytest.fixture(scope="module")
 def suggestions(data):
-    """Fifty seeded shapes, each adapted from a published record of any shape, or from none."""
+    """Seeded shapes, each adapted from a published record of any shape, or from none."""
     names = ("llvm_v0.04.log", "arm_cpu_v0.08.log")
     published = [record for name in names for record in read_file(data / "tophub" / name).records]
     rng, templates, records = random.Random(0), list(cpu.KNOBS), []
-    for number in range(50):
+    for number in range(sized(25, full=50)):
         template = templates[number % len(templates)]
         workload = random_workload(rng, template)
         target = rng.choice(X86_TARGETS if template.endswith(".x86") else ARM_TARGETS)

@@ -19,11 +19,14 @@ assert "tophub_server" not in sys.modules
 with torch.no_grad():
     fast = torch.compile(model, backend="tophub", options={"package": "team", "threads": 1})
     torch.testing.assert_close(fast(x), model(x))
+if sys.argv[1:]:  # The command, without another import of PyTorch.
+    from tophub_server import cli
+    cli.main()
 """
 
 
 @pytest.mark.slow
-def test_what_is_tuned_for_a_file_serves_its_build_and_torch_compile(tmp_path):
+def test_a_miss_of_torch_compile_is_tuned_and_serves_it_and_the_files_build(tmp_path):
     pytest.importorskip("torch", reason="the extra torch is not installed")
 
     def run(*command):
@@ -35,12 +38,12 @@ def test_what_is_tuned_for_a_file_serves_its_build_and_torch_compile(tmp_path):
     with Server(tmp_path / "server", "--no-starter") as hub:
         assert ": suggested from rule" in run(sys.executable, "-c", PROGRAM).stderr
         assert hub.get("/v1/misses").json()["total"] == 1
-        run(*hub.command, "tune", *flags, "--minutes", "0.05", "--jobs", "1")
-        built = run(*hub.command, "build", *flags)
+        hub.cli("tune", "--misses", "--package", "team", "--minutes", 0).check_returncode()
+        built = run(sys.executable, "-c", PROGRAM, "build", *flags)
         report = json.loads(built.stdout)
         assert [each["status"] for each in report["kernels"]] == ["hit"]
-        assert (report["check"]["reference"], built.stderr) == ("torch", "")
-        assert ": hit from team@v0.01" in run(sys.executable, "-c", PROGRAM).stderr
+        assert report["check"]["reference"] == "torch"
+        assert ": hit from team@v0.01" in built.stderr
 
 
 def test_without_the_extra_the_message_says_what_to_install(tmp_path, monkeypatch):

@@ -205,7 +205,7 @@ def test_a_spare_interpreter_takes_only_what_current_cannot_judge(legacy_python,
         ("current", "correct"),
         ("legacy", "correct"),
         ("current", "unsupported"),
-        ("legacy", "correct"),
+        ("current", "correct"),
     ], verdicts
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import vta
+from tests.support.sweeps import sized
 from tests.support.vta import COMPARED, PYNQ_4X8, conv, dense, plan_of, transposed
 from tophub_server.core.targets import parse_target
 from tophub_server.validation.engines.vta import expected, operands, validate
@@ -55,7 +56,7 @@ def test_default_configs_get_the_reference_stacks_verdicts_and_counters(data):
     ]
 
     assert len(answers) > 20
-    assert disagreements(answers) == []
+    assert disagreements(answers[:: sized(2, full=1)]) == []
 
 
 @pytest.mark.slow

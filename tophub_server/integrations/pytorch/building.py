@@ -46,7 +46,9 @@ def apart(work: Callable[..., T], *args: Any) -> T:
     """In a thread that has none of the caller's modes, such as inference mode, and changes none."""
 
     def alone() -> T:
-        with compile_lock:  # PyTorch's tracers, Dynamo among them, keep their state in globals.
+        # PyTorch's tracers keep their state in globals. So this does as Dynamo does, lest another
+        # thread compile meanwhile, or take its own call for one that is traced.
+        with compile_lock, torch.compiler._compile_session_context():
             return work(*args)
 
     with ThreadPoolExecutor(1) as thread:
