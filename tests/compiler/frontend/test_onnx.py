@@ -37,6 +37,12 @@ def test_a_random_graph_agrees_with_onnxruntime(seed):
     assert random_graphs.outcome(seed) == ("right", "")
 
 
+@pytest.mark.timeout(120)
+def test_a_large_expression_is_not_copied_into_each_use_of_an_activation():
+    """A transposed convolution in 3D and an `Elu`, whose inlining would not end."""
+    assert random_graphs.outcome(4569) == ("right", "")
+
+
 def test_each_model_that_users_reported_agrees_with_onnxruntime(data):
     paths = sorted((data / "models").glob("*.onnxtxt"))
     assert len(paths) >= 16

@@ -15,8 +15,9 @@ from tophub_server.core.integers import divisors
 from tophub_server.core.operators.signatures import Tensor
 
 _REUSE_WORTH_A_BUFFER = 2
-_MOST_COPIES = 100
-"""Of one block's expression in its consumers. Along a chain of blocks, the copies multiply."""
+_MOST_COPIES, _MOST_COPIED_PARTS = 100, 10_000
+"""Of one block's expression in its consumers. Along a chain of blocks, the copies multiply, and TVM
+takes minutes to simplify many copies of a large one."""
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,9 @@ def inline_cheap(schedule: Any) -> list[Block]:
 def _is_worth_a_buffer(block: Block, consumers: Sequence[Block]) -> bool:
     if isinstance(block.stores[0].value, tvm.ir.expr.TensorLoad):
         return False
-    if sum(_copies(consumer.node.body, block.output) for consumer in consumers) > _MOST_COPIES:
+    copies = sum(_copies(consumer.node.body, block.output) for consumer in consumers)
+    parts = (copies - 1) * len(find(block.node.body, tvm.ir.Expr))
+    if copies > _MOST_COPIES or parts > _MOST_COPIED_PARTS:
         return True
     if block.conditions and not any(consumer.reduced for consumer in consumers):
         return False
