@@ -37,7 +37,10 @@ sys.dont_write_bytecode = False
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not sweeps.FULL:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     for item in items:
         if SERVICES.intersection(item.fixturenames):
             item.add_marker("slow")

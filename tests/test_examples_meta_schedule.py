@@ -18,7 +18,7 @@ def run(script, server):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_one_process_tunes_into_the_service_and_another_compiles_from_it(server):
     untuned = run("meta_schedule_compile.py", server)
     assert "MissingSchedule: fused_conv2d_add_relu: miss" in untuned.stderr

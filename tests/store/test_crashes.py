@@ -78,6 +78,7 @@ def test_a_killed_upload_is_whole_or_absent(database_url, tmp_path):
     assert counts == [len(stored), records, records]
 
 
+@pytest.mark.full
 def test_a_killed_promotion_leaves_the_draft_whole_or_the_version_whole(database_url, tmp_path):
     server = Server(tmp_path, database=database_url, starter=False)
     points, outcomes, window = random.Random(0), set(), None

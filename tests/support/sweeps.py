@@ -3,7 +3,7 @@
 import os
 
 FULL = bool(os.environ.get("TOPHUB_TEST_FULL"))
-"""Every sweep has its full size, and every command starts in a new interpreter."""
+"""Every sweep runs, at its full size, and every command starts in a new interpreter."""
 
 
 def sized(usual, *, full):

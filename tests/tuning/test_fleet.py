@@ -42,6 +42,7 @@ def worker(server, broker, token, **settings):
             process.kill()
 
 
+@pytest.mark.full
 def test_a_miss_is_tuned_through_celery_though_a_worker_is_killed(
     postgres, redis_url, tmp_path, model
 ):

@@ -48,7 +48,7 @@ def suggestions(data):
     names = ("llvm_v0.04.log", "arm_cpu_v0.08.log")
     published = [record for name in names for record in read_file(data / "tophub" / name).records]
     rng, templates, records = random.Random(0), list(cpu.KNOBS), []
-    for number in range(sized(25, full=50)):
+    for number in range(50):
         template = templates[number % len(templates)]
         workload = random_workload(rng, template)
         target = rng.choice(X86_TARGETS if template.endswith(".x86") else ARM_TARGETS)
@@ -66,9 +66,10 @@ def failures(records, options):
 
 @pytest.mark.slow
 def test_every_suggestion_validates(suggestions):
-    assert failures(suggestions, ValidationOptions()) == []
+    assert failures(suggestions[: sized(25, full=50)], ValidationOptions()) == []
 
 
+@pytest.mark.full
 def test_suggestions_build_and_are_correct_in_real_tvm(suggestions, legacy_python):
     one_of_each_template = suggestions[-len(cpu.KNOBS) :]
     assert failures(one_of_each_template, ValidationOptions(python=str(legacy_python))) == []

@@ -112,6 +112,7 @@ def tuning_tasks():
             yield target, sample_key(template, revision, dtype=dtype, channels=48)
 
 
+@pytest.mark.full
 def test_lint_accepts_every_config_that_tvm_019_would_try_and_none_with_its_knobs_cut(
     legacy_python,
 ):

@@ -53,6 +53,7 @@ def counted(server, package):
         ("cuda_v0.10.log", "cuda -model=1080ti -arch=sm_61", "conv2d_nchw_winograd.cuda"),
     ],
 )
+@pytest.mark.full
 def test_the_program_is_the_one_that_tvm_makes_from_the_file(
     build, tvm019, publish, data, tmp_path, file, target, template
 ):

@@ -25,7 +25,7 @@ if sys.argv[1:]:  # The command, without another import of PyTorch.
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_miss_of_torch_compile_is_tuned_and_serves_it_and_the_files_build(tmp_path):
     pytest.importorskip("torch", reason="the extra torch is not installed")
 

@@ -76,6 +76,7 @@ def test_what_would_stop_other_builds_is_mended_or_left_out(api, stored, is_serv
     assert [f for f in checks.lint(served, BUILTIN) if f.severity != "info"] == []
 
 
+@pytest.mark.full
 def test_tvm_019_makes_every_default_through_the_channel(data, legacy_python, tmp_path):
     def jobs(location, name, packages):
         caches = ((package, str(tmp_path / name / package)) for package in packages)

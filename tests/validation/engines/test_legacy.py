@@ -288,6 +288,7 @@ def test_gpu_launches_are_read_from_the_program_that_tvm_lowers(runner, data):
     assert verdict.metrics["kernels"] == recorded_launches(data)[591]
 
 
+@pytest.mark.full
 def test_the_gpu_kernels_that_tvm_gets_wrong_are_refuted_and_no_others(runner, data):
     rows = [
         pair for at, pair in enumerate(gpu_runs(data)) if pair[1]["wrong_outputs"] or at % 6 == 0

@@ -5,7 +5,6 @@ import pytest
 import tvm.rpc
 
 from tests.support import cpu
-from tests.support.sweeps import sized
 from tophub_server.execution import devices
 from tophub_server.formats.log import read_file
 from tophub_server.validation.engines import cpu as engine
@@ -18,12 +17,13 @@ RISCV = "llvm -mtriple=riscv64-linux-gnu -model=d1"
 
 SAMPLE = {
     "llvm_v0.04.log": [4, 28],
-    "arm_cpu_v0.08.log": sized([25, 1037, 1127], full=[25, 608, 1037, 1103, 1127, 1166]),
+    "arm_cpu_v0.08.log": [25, 608, 1037, 1103, 1127, 1166],
 }
 
 
 @pytest.mark.parametrize("name", SAMPLE)
-def test_both_engines_find_a_sample_of_published_records_correct(name, data, legacy_python):
+@pytest.mark.full
+def test_both_engines_find_a_sample_of_each_published_template_correct(name, data, legacy_python):
     published = read_file(data / "tophub" / name).records
     records = [record for record in published if record.line in SAMPLE[name]]
     options = replace(RunnerSettings().options, python=str(legacy_python))
