@@ -43,6 +43,11 @@ def test_a_large_expression_is_not_copied_into_each_use_of_an_activation():
     assert random_graphs.outcome(4569) == ("right", "")
 
 
+@pytest.mark.parametrize("seed", [1584, 3428])
+def test_a_nearest_resize_breaks_ties_as_onnxruntime_does(seed):
+    assert random_graphs.outcome(seed) == ("right", "")
+
+
 def test_each_model_that_users_reported_agrees_with_onnxruntime(data):
     paths = sorted((data / "models").glob("*.onnxtxt"))
     assert len(paths) >= 16

@@ -26,9 +26,11 @@ _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
     *("asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
+_TIE = 1e-6
+"""A place this near to the middle of two inputs is taken to be there."""
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at.astype("float64") - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at.astype("float64") + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -168,8 +170,10 @@ def _coordinates(axis: _Axis, how: str) -> NDArray[Any]:
         return at
     if how == "align_corners":
         return at * last / (axis.wanted - 1)
-    kept = axis.wanted / (scale * axis.size) if how == "half_pixel_symmetric" else 1
-    return np.asarray(axis.size / 2 * (1 - kept) + (at + 0.5) / scale - 0.5)
+    if how == "half_pixel_symmetric":  # Here alone, onnxruntime adds up in float64.
+        offset = axis.size / 2 * (1 - axis.wanted / (scale * axis.size))
+        return np.asarray(offset + (at.astype("float64") + 0.5) / scale - 0.5, "float32")
+    return np.asarray((at + 0.5) / scale - 0.5)
 
 
 def _taps(places: NDArray[Any], axis: _Axis, method: _Method) -> tuple[NDArray[Any], Any]:
