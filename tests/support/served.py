@@ -39,7 +39,8 @@ class Counter:
         time.sleep(1000)
 
     def hoard(self):
-        time.sleep(len(b"x" * (200 << 20)))
+        held = b"x" * (200 << 20)
+        time.sleep(len(held))
 
     def crash(self, label):
         with running(label):
