@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 import tvm
@@ -29,6 +29,8 @@ from tophub_server.core.verdicts import Evidence, Verdict
 from tophub_server.execution.children import Child, ChildLost, Limits, TimedOut, clean_environment
 from tophub_server.execution.machine import child_count, child_memory_mib, core_count
 from tophub_server.execution.protocol import CallFailed
+
+T = TypeVar("T")
 
 _PROGRAM = "tophub_server.validation.engines.meta_schedule.applied"
 _SECONDS = 30.0
@@ -131,7 +133,7 @@ class RecordChecks:
             return RecordCheck(Verdict.of("forbidden_instruction", "static", fault))
         request = self._request(kernel, stored)
         key = digest([request, stored.module])
-        if not (found := self._known.get(key) or self._remembered(key)):
+        if not (found := self._known.get(key) or self._remembered(key, RecordCheck)):
             found = self._run(request, stored)
             if found.is_lasting:
                 self._remember(key, found)
@@ -144,16 +146,14 @@ class RecordChecks:
     def race(self, sides: Sequence[Sequence[object]], target: str) -> list[float]:
         """The seconds of each side's kernels, whose traces are checked. Raises `CallFailed`."""
         key = digest([sides, target, platform.node()])
-        if entry := self._cache.get(key):
-            self._cache.confirm(key)
-            with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(entry.content, type=list[float])
+        if times := self._remembered(key, list[float]):
+            return times
         if key not in self._raced:
             limits = Limits(_WALL_SECONDS, child_memory_mib(child_count()))
             with _calling:
                 child = _child(os.getpid())
                 self._raced[key] = child.call("race", limits=limits, sides=sides, target=target)
-            self._cache.put(key, "", msgspec.json.encode(self._raced[key]))
+            self._remember(key, self._raced[key])
         return self._raced[key]
 
     def _request(self, kernel: Kernel, stored: StoredTrace) -> dict[str, Any]:
@@ -171,11 +171,11 @@ class RecordChecks:
             "seconds": self._seconds,
         }
 
-    def _remembered(self, key: str) -> RecordCheck | None:
+    def _remembered(self, key: str, kind: type[T]) -> T | None:
         if entry := self._cache.get(key):
             self._cache.confirm(key)
             with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(entry.content, type=RecordCheck)
+                return msgspec.json.decode(entry.content, type=kind)
         return None
 
     def _run(self, request: dict[str, Any], stored: StoredTrace) -> RecordCheck:
@@ -188,7 +188,7 @@ class RecordChecks:
                 found = _attempt(child, arguments)
         return found
 
-    def _remember(self, key: str, found: RecordCheck) -> None:
+    def _remember(self, key: str, found: object) -> None:
         self._cache.put(key, "", msgspec.json.encode(found))
 
 
